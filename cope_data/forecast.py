@@ -45,7 +45,8 @@ class Targets(Settings):
         """Whether a turn may be trained on as it was written, as SFT does."""
         if not turn.action:
             return turn.is_thought
-        return self.forecasts(turn) and not (END_MARK in turn.action and leaks_end_mark(turn.action))
+        is_leak = END_MARK in turn.action and leaks_end_mark(turn.action)
+        return (turn.valid or not self.skip_rejected) and not is_leak
 
     def forecasts(self, turn: Turn) -> bool:
         """Whether a turn's action may be a forecast's target. An empty one never is."""
@@ -54,19 +55,18 @@ class Targets(Settings):
 
     def rows(self, episode: Episode) -> Iterator[Row]:
         turns = episode.turns if episode.whole else ()
-        shape = [(self.forecasts(turn), bool(turn.calls)) for turn in turns]
-        return iter(_rows(self.actions, self.require_tool_call, tuple(shape)))
+        calls = tuple([bool(turn.calls) for turn in turns]) if self.require_tool_call else None
+        return iter(_rows(self.actions, tuple(map(self.forecasts, turns)), calls))
 
 
 @lru_cache(maxsize=1024)
-def _rows(horizon: int, require_tool_call: bool, steps: tuple[tuple[bool, bool], ...]) -> list[Row]:
-    """Each step is whether it is a target, and whether it calls a tool. Many episodes share these."""
-    admitted = tuple(step for step, (is_admitted, _) in enumerate(steps) if is_admitted)
-    calling = {step for step, (_, calls) in enumerate(steps) if calls}
+def _rows(horizon: int, is_target: tuple[bool, ...], calls: tuple[bool, ...] | None) -> list[Row]:
+    """Whether each step is a target, and, if a row needs a call, whether it is one. Episodes share these."""
+    admitted = tuple(step for step, is_admitted in enumerate(is_target) if is_admitted)
     rows, passed = [], 0
-    for step, (is_admitted, _) in enumerate(steps):
+    for step, is_admitted in enumerate(is_target):
         targets = admitted[passed : passed + horizon]
-        if targets and (not require_tool_call or calling.intersection(targets)):
+        if targets and (calls is None or any(calls[target] for target in targets)):
             rows.append(Row(step, targets, ends=len(targets) < horizon))
         passed += is_admitted
     return rows

@@ -10,7 +10,8 @@ import polars as pl
 from msgspec.structs import replace
 
 from cope_data._util.errors import first_few, plural
-from cope_data._util.secrets import HIDDEN, SUSPECT, find_secrets, redact
+from cope_data._util.secrets import HIDDEN, SUSPECT, SUSPECT_FORMS, find_secrets, redact
+from cope_data.encoded import json_array
 from cope_data.episode import Episode
 
 T = TypeVar("T")
@@ -83,12 +84,14 @@ class Redactor:
 
 def searchable(episode: Episode) -> bytes:
     """All that `Redactor.content` looks at, for `are_suspect`."""
-    return msgspec.json.encode((episode.messages, episode.tools, [turn.action for turn in episode.turns]))
+    messages = msgspec.Raw(json_array(episode.messages))
+    return msgspec.json.encode((messages, episode.tools, [turn.action for turn in episode.turns]))
 
 
 def are_suspect(texts: Sequence[bytes]) -> list[bool]:
     """Whether each may hold a secret. Over many texts at once, this is a hundred times as fast as looking."""
-    return pl.Series(texts, dtype=pl.Binary).cast(pl.String).str.contains(SUSPECT).to_list()
+    matches = pl.any_horizontal(pl.first().str.contains(form) for form in SUSPECT_FORMS)
+    return pl.Series(texts, dtype=pl.Binary).cast(pl.String).to_frame().select(matches).to_series().to_list()
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from cope_data._util.errors import InputError
 from cope_data._util.files import StrPath, as_path, atomic_file, contents, refuse_foreign, refuse_newer
 from cope_data._util.parquet import TableWriter
+from cope_data.encoded import json_array
 from cope_data.episode import Episode
 
 FORMAT_VERSION = 2
@@ -103,8 +104,10 @@ class Store:
         with atomic_file(self.path / name) as draft, TableWriter(lambda _: draft, schema) as writer:
             for episode in chain([first], remaining):
                 row = msgspec.structs.asdict(episode)
+                row["messages"] = msgspec.Raw(json_array(episode.messages))
                 texts = {column: msgspec.json.encode(row[column]) for column in _JSON_COLUMNS}
-                writer.add(row | texts, size=sum(map(len, texts.values())))
+                row |= {column: text.decode() for column, text in texts.items()}
+                writer.add(row, size=sum(map(len, texts.values())))
         return writer.rows
 
     def _statuses(self) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,7 @@ import cope_train
 from cope_cli import flags, terminal
 from cope_cli.commands.app import app
 from cope_cli.flags import Flags, Switches, keywords
+from cope_cli.tuning import tune_for_logs
 from cope_data._util.errors import InputError
 from cope_data.analysis.settings import AuditSettings, CompareSettings, ShowSettings
 
@@ -23,6 +24,7 @@ def audit(
     sources: flags.Sources, /, *, as_json: flags.Json = False, settings: Switches[AuditSettings] = None
 ) -> None:
     """Show what keeping only successes does to the mix of kinds, lengths and actions."""
+    tune_for_logs()
     terminal.show_figures(cope_data.audit(sources, **keywords(settings)), as_json=as_json)
 
 

@@ -1,13 +1,12 @@
 """The commands that build and share datasets."""
 
-import gc
-import os
 from pathlib import Path
 
 import cope_data
 from cope_cli import flags, terminal
 from cope_cli.commands.app import app
 from cope_cli.flags import Flags, Switches, keywords
+from cope_cli.tuning import tune_for_logs
 from cope_data.dataset.settings import PushSettings
 from cope_data.logs.settings import ReadSettings
 from cope_data.settings import BuildSettings, ExportSettings
@@ -29,10 +28,7 @@ def build(
         out: The dataset's folder.
         overwrite: Replace a dataset that is already there.
     """
-    # Both hold for the whole process, so the library leaves them alone. Logs make millions of objects and no
-    # cycles, and Arrow's own allocator keeps returning pages that it then asks for again.
-    gc.set_threshold(100_000)
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    tune_for_logs()
     terminal.show_result(
         cope_data.build(sources, out, overwrite=overwrite, **keywords(reading), **keywords(settings))
     )
@@ -54,6 +50,7 @@ def export(
         out: The folder for train.jsonl and validation.jsonl.
         overwrite: Replace an export that is already there.
     """
+    tune_for_logs()
     terminal.show_result(
         cope_data.export(sources, out, overwrite=overwrite, **keywords(reading), **keywords(settings))
     )

@@ -6,6 +6,7 @@ import cope_data
 from cope_cli import flags, terminal
 from cope_cli.commands.app import app
 from cope_cli.flags import Flags, keywords
+from cope_cli.tuning import tune_for_logs
 from cope_data.logs.settings import ReadSettings
 
 
@@ -16,4 +17,5 @@ def import_logs(logs: flags.Sources, /, *, out: Path, reading: Flags[ReadSetting
     Args:
         out: The store's folder, new or not.
     """
+    tune_for_logs()
     terminal.show_result(cope_data.import_logs(logs, out, **keywords(reading)))

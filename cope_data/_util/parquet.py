@@ -81,7 +81,10 @@ class TableWriter:
             self._close_file()
 
     def _write_pending(self) -> None:
-        self.add_group(pa.Table.from_pylist(self._pending, self._schema))
+        import polars as pl  # Arrow's own conversion imports pandas, which takes 0.4 s
+
+        columns = {name: [row[name] for row in self._pending] for name in self._schema.names}
+        self.add_group(pl.DataFrame(columns, pl.Schema(self._schema)).to_arrow().cast(self._schema))
         self._pending, self._pending_bytes = [], 0
 
     def _close_file(self) -> None:

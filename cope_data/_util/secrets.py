@@ -57,7 +57,13 @@ _NAMES = {
     "basic_login": "password",
     "url_password": "URL password",
 }
-SUSPECT = rf"(?-u:{_KEY}|(?i:bearer|basic |secret_?access_?key))|PRIVATE KEY|:(?:\\*/){{2}}[^ /]*@"
+SUSPECT_FORMS = (
+    f"(?-u:{_KEY})",
+    "(?i-u:bearer|basic |secret_?access_?key)",
+    r"PRIVATE KEY|:(?:\\*/){2}[^ /]*@",
+)
+"""Searched for one at a time, each has few enough openings for SIMD, which halves the time."""
+SUSPECT = "|".join(SUSPECT_FORMS)
 """For polars, which is far faster: it matches any text in which `redact` finds something, and its JSON."""
 
 _PROVIDERS = (

@@ -88,7 +88,8 @@ def audit(args: AuditArguments) -> Audit:
     pages.check(args, "audit")
     source = SearchableSource(args.sources, args, for_audit=True)
     balance = parse_balance(args.balance)
-    table = outcomes.tabulate(track(source, "Reading episodes"), args.targets)
+    with source.scan() as episodes:
+        table = outcomes.tabulate(track(episodes, "Reading episodes"), args.targets)
     table, left_out = outcomes.counted(table, source)
     search = source.search(table)
     table = search.outcomes.with_columns(kind="found_kind" if source.uses_found_kinds else "kind")

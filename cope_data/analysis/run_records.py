@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cope_data._util.errors import describe_changes
 from cope_data._util.files import as_path
-from cope_data.logs.sources import Sources
 from cope_data.store import Store
+
+if TYPE_CHECKING:
+    from cope_data.logs.sources import Sources
 
 Record = Mapping[str, Any]
 
@@ -16,7 +18,7 @@ _SAID_ELSEWHERE = ("played", "prompt_file", "replaced_prompt", "prompt_before_st
 """`env_settings`, `data` and `prompt` change with these."""
 
 
-def read_record(source: Sources) -> Record:
+def read_record(source: "Sources") -> Record:
     """The last file's, which also has what was learned of the server while playing. Empty for a log."""
     path = source.path if isinstance(source, Store) else source
     marks = Store(path).settings() if isinstance(path, str | os.PathLike) and as_path(path).is_dir() else []

@@ -9,6 +9,7 @@ from tempfile import SpooledTemporaryFile
 import polars as pl
 
 from cope_data._util.hashing import digest
+from cope_data._util.processes import ProcessPool
 from cope_data.analysis.statistics import rated
 from cope_data.balance.outcomes import TASK
 from cope_data.balance.rule_search import MIN_TASKS, find_rules, sampled
@@ -16,6 +17,7 @@ from cope_data.balance.rules import Opening, Rule, apply_rules
 from cope_data.episode import UNKNOWN_KIND, Episode
 from cope_data.logs.settings import AUTO, ReadSettings
 from cope_data.logs.sources import Source, Sources
+from cope_data.store import Store
 
 _BYTES_IN_MEMORY = 1 << 24
 _OPENINGS_A_BATCH = 4000
@@ -42,8 +44,9 @@ class SearchableSource(Source):
         self._wants_openings = for_audit or self.uses_found_kinds
         self._openings = _Openings()
 
-    def __iter__(self) -> Iterator[Episode]:
-        episodes, wanted, self._wants_openings = super().__iter__(), self._wants_openings, False
+    def _episodes(self, store: Store | None, workers: ProcessPool | None) -> Iterator[Episode]:
+        episodes = super()._episodes(store, workers)
+        wanted, self._wants_openings = self._wants_openings, False
         return map(self._openings.note, episodes) if wanted else episodes
 
     def search(self, outcomes: pl.DataFrame, learn_from: pl.Expr | None = None) -> KindSearch:

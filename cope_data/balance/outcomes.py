@@ -9,6 +9,7 @@ import polars as pl
 from cope_data._util.errors import InputError, plural
 from cope_data._util.hashing import digest
 from cope_data.actions import action_names
+from cope_data.encoded import decoded
 from cope_data.episode import UNKNOWN_KIND, Episode
 from cope_data.forecast import Row, Targets
 
@@ -129,7 +130,7 @@ def _outcome(episode: Episode, rows: list[Row]) -> tuple[Any, ...]:
         episode.group_id,
         episode.env,
         episode.task_id,
-        digest(episode.env, episode.kind, episode.messages) if episode.task_id is None else None,
+        digest(episode.env, episode.kind, decoded(episode).messages) if episode.task_id is None else None,
         episode.kind,
         episode.training_step,
         episode.repeat,

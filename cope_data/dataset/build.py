@@ -76,7 +76,7 @@ def _write(
     def keep(episode: Episode, rows: list[Row]) -> None:
         spill.add(episode, rows)
         votes[layout_votes(episode, targets)] += 1
-        if any(leaks_end_mark(turn.action) for turn in episode.turns):
+        if [turn for turn in episode.turns if END_MARK in turn.action and leaks_end_mark(turn.action)]:
             leaking.append(episode.id)
 
     everything = read_outcomes(source, targets, redactor, keep)

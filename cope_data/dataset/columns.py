@@ -47,7 +47,7 @@ def array(values: Any, dtype: type[pl.DataType] = pl.Int32) -> pa.Array:
     return column.cast(pa.string()) if dtype is pl.String else column
 
 
-def json_texts(lines: bytes | bytearray) -> pa.Array:
+def json_texts(lines: bytes) -> pa.Array:
     """JSON Lines as strings, without a Python object for each."""
     breaks = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
     ends = array(np.concatenate([[0], breaks - np.arange(len(breaks))]))

@@ -29,6 +29,7 @@ from cope_data.dataset.chat_formats import (
 from cope_data.dataset.output import OutputArguments, Written
 from cope_data.dataset.planning import OutputPlan, in_order_read, make_plan
 from cope_data.dataset.reading_pass import read_outcomes
+from cope_data.encoded import decoded
 from cope_data.episode import Episode
 from cope_data.forecast import Row, Targets
 from cope_data.logs.sources import Sources
@@ -99,7 +100,7 @@ def _write(draft: Path, spill: IO[bytes], source: SearchableSource, args: Export
 
     def keep(episode: Episode, _: list[Row]) -> None:
         lines = []
-        for chat in chats_to_train_on(episode, targets, drop_rejected=args.drop_rejected):
+        for chat in chats_to_train_on(decoded(episode), targets, drop_rejected=args.drop_rejected):
             lines.append(WRITERS[args.format](chat, targets))
             replies = sum(each["role"] == "assistant" for each in chat.messages)
             seen.update(

@@ -7,12 +7,13 @@ import polars as pl
 
 from cope_data._util.progress import track
 from cope_data.balance import outcomes
+from cope_data.encoded import decoded
 from cope_data.episode import Episode
 from cope_data.forecast import Row, Targets
 from cope_data.logs.sources import Source
 from cope_data.redaction import Redactor, are_suspect, searchable
 
-_BYTES_A_SEARCH = 1 << 20
+_BYTES_A_SEARCH = 1 << 21
 
 
 def read_outcomes(
@@ -26,7 +27,7 @@ def read_outcomes(
 
     def hand_over() -> None:
         for (episode, rows), is_suspect in zip(waiting, are_suspect(texts), strict=True):
-            keep(redactor.content(episode) if is_suspect else episode, rows)
+            keep(redactor.content(decoded(episode)) if is_suspect else episode, rows)
         waiting.clear()
         texts.clear()
 
@@ -40,6 +41,9 @@ def read_outcomes(
             hand_over()
             size = 0
 
-    table = outcomes.tabulate(track(source, "Reading episodes"), targets, count_actions=False, keep=hold)
+    with source.scan() as episodes:
+        table = outcomes.tabulate(
+            track(episodes, "Reading episodes"), targets, count_actions=False, keep=hold
+        )
     hand_over()
     return table.with_columns(checksum=pl.Series(map(checksums.get, table["episode_id"]), dtype=pl.Int64))

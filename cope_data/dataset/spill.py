@@ -8,18 +8,18 @@ from operator import attrgetter
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from cope_data._util import parquet
-from cope_data.dataset.columns import TURN, array, json_texts, lists
+from cope_data.dataset.columns import TURN, Counts, array, json_texts, lists, offsets
 from cope_data.dataset.floats import respelled
-from cope_data.episode import Episode
+from cope_data.encoded import json_lines, only_text
+from cope_data.episode import Episode, Turn
 from cope_data.forecast import Row, action_alone
 from cope_data.messages import for_template
 
-_json_lines = msgspec.json.Encoder().encode_lines
-_TURN_FIELDS = attrgetter("message", "action", "calls", "valid", "start")
 _MSGPACK_FLOAT = b"\xcb"
 
 
@@ -47,31 +47,23 @@ class Spill:
         tools: Sequence[Any] = episode.tools
         messages: Sequence[Any] = episode.messages
         calling: Sequence[Any] = ()
-        if tools or max(map(len, messages)) > 2:  # a message with calls has more than a role and its text
+        if tools or not only_text(messages):
             decoded = msgspec.structs.replace(episode, messages=tuple(map(for_template, messages)))
             calling = [action_alone(decoded, turn) for turn in episode.turns if turn.calls]
             tools, messages, calling = self._loadable(episode.id, (tools, decoded.messages, calling))
-        before = len(self._lines["messages"])
         for name, objects in (("messages", messages), ("tools", tools), ("calling", calling)):
-            self._lines[name] += _json_lines(objects)
+            self._lines[name].append(lines := json_lines(objects) if objects else b"")
             self._lengths[name].append(len(objects))
-        size = len(self._lines["messages"]) - before
-        self.episode_bytes += size
-        turns = episode.turns
-        self.row_bytes += (
-            size * sum([turns[row.step].message - turns[row.step].start for row in rows]) // len(messages)
-        )
-        for name, records in (("turns", list(map(_TURN_FIELDS, turns))), ("rows", rows)):
-            for column, values in zip(self._columns[name], zip(*records, strict=True), strict=True):
-                column += values
-            self._lengths[name].append(len(records))
+            self._waiting_bytes += len(lines)
+        self._turns.append(episode.turns)
+        self._rows.append(rows)
         self.ids.append(episode.id)
-        if sum(map(len, self._lines.values())) >= batch_bytes():
+        if self._waiting_bytes >= batch_bytes():
             self.flush()
 
     def flush(self) -> None:
         """Call this after the last episode."""
-        if self._lengths:
+        if self._turns:
             stream, batch = pa.BufferOutputStream(), self._batch()
             with pa.ipc.new_stream(stream, batch.schema) as writer:
                 writer.write_batch(batch)
@@ -98,29 +90,56 @@ class Spill:
         return respelled(value)
 
     def _start_batch(self) -> None:
-        self._lines: dict[str, bytearray] = defaultdict(bytearray)
+        self._lines: dict[str, list[bytes]] = defaultdict(list)
         self._lengths: dict[str, list[int]] = defaultdict(list)
-        self._columns: dict[str, list[list[Any]]] = {"turns": [[], [], [], [], []], "rows": [[], [], []]}
+        self._turns: list[Sequence[Turn]] = []
+        self._rows: list[Sequence[Row]] = []
+        self._waiting_bytes = 0
 
     def _batch(self) -> pa.RecordBatch:
-        places, actions, calls, valid, starts = self._columns["turns"]
-        steps, targets, ends = self._columns["rows"]
-        turn_fields = [array(places), _nested(calls, pl.String), array(valid, pl.Boolean), array(starts)]
+        turns, turn_counts = _flat(self._turns)
+        rows, row_counts = _flat(self._rows)
+        calls, call_counts = _flat(_column(turns, "calls"))
+        targets, target_counts = _flat(_column(rows, "targets"))
+        places, starts = _integers(turns, "message"), _integers(turns, "start")
+        steps = _integers(rows, "step")
+
+        sizes = np.fromiter(map(len, self._lines["messages"]), np.int64)
+        histories = (places - starts)[steps + np.repeat(offsets(turn_counts)[:-1], row_counts)]
+        repeated = np.add.reduceat(histories, offsets(row_counts)[:-1])
+        self.episode_bytes += int(sizes.sum())
+        self.row_bytes += int((sizes * repeated // self._lengths["messages"]).sum())
+
+        turn_fields = [
+            array(places),
+            lists(array(calls, pl.String), call_counts),
+            array(_column(turns, "valid"), pl.Boolean),
+            array(starts),
+        ]
         by_turn = {
-            "actions": array(actions, pl.String),
+            "actions": array(_column(turns, "action"), pl.String),
             "turns": pa.StructArray.from_arrays(turn_fields, fields=list(TURN)),
         }
         by_row = {
             "steps": array(steps),
-            "targets": _nested(targets, pl.Int32),
-            "ends": array(ends, pl.Boolean),
+            "targets": lists(array(np.fromiter(targets, np.int32)), target_counts),
+            "ends": array(_column(rows, "ends"), pl.Boolean),
         }
+        texts = {name: json_texts(b"".join(lines)) for name, lines in self._lines.items()}
         return pa.RecordBatch.from_pydict(
-            {name: lists(json_texts(lines), self._lengths[name]) for name, lines in self._lines.items()}
-            | {name: lists(values, self._lengths["turns"]) for name, values in by_turn.items()}
-            | {name: lists(values, self._lengths["rows"]) for name, values in by_row.items()}
+            {name: lists(values, self._lengths[name]) for name, values in texts.items()}
+            | {name: lists(values, turn_counts) for name, values in by_turn.items()}
+            | {name: lists(values, row_counts) for name, values in by_row.items()}
         )
 
 
-def _nested(values: Sequence[Sequence[Any]], dtype: type[pl.DataType]) -> pa.Array:
-    return lists(array(list(chain.from_iterable(values)), dtype), list(map(len, values)))
+def _flat(groups: Sequence[Sequence[Any]]) -> tuple[list[Any], Counts]:
+    return list(chain.from_iterable(groups)), np.fromiter(map(len, groups), np.int64)
+
+
+def _column(records: list[Any], name: str) -> list[Any]:
+    return list(map(attrgetter(name), records))
+
+
+def _integers(records: list[Any], name: str) -> Counts:
+    return np.fromiter(map(attrgetter(name), records), np.int64)

@@ -1,6 +1,6 @@
 """The second pass of a build: kept episodes stream into the Parquet files of both configs."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -30,6 +30,7 @@ from cope_data.dataset.rows import LARGEST_GROUP_BYTES, Expansion, episode_table
 from cope_data.dataset.spill import Spill, batch_bytes
 
 _ROW_GROUPS_A_SHARD = 64
+_GROUPS_WAITING = 8
 _PARQUET_OPTIONS = {
     "compression": "snappy",  # as `datasets` writes
     "use_dictionary": [*LABELS, "weight", "step"]
@@ -58,14 +59,14 @@ def write_shards(folder: Path, spill: Spill, kept: pl.DataFrame, manifest: Manif
             for config in manifest.config_folders
         }
 
-        # Arrow writes one table, free of the interpreter's lock, while the next is made.
-        thread = stack.enter_context(ThreadPoolExecutor(1))
-        writing: Future[None] = thread.submit(lambda: None)
+        # Each file has a thread, in which Arrow writes free of the interpreter's lock while more is made.
+        threads = {key: stack.enter_context(ThreadPoolExecutor(1)) for key in writers}
+        writing: deque[Future[None]] = deque()
 
         def write(config: str, split: str, group: pa.Table) -> None:
-            nonlocal writing
-            writing.result()
-            writing = thread.submit(writers[config, split].add_group, group)
+            writing.append(threads[config, split].submit(writers[config, split].add_group, group))
+            if len(writing) > _GROUPS_WAITING:
+                writing.popleft().result()
 
         for split, spilled in _batches(spill, kept):
             write(EPISODES_FOLDER, split, episode_table(spilled))
@@ -76,7 +77,8 @@ def write_shards(folder: Path, spill: Spill, kept: pl.DataFrame, manifest: Manif
                 row_bytes[split].append(expansion.row_bytes)
                 for group in expansion.row_groups():
                     write(ROWS_FOLDER, split, group)
-        writing.result()
+        for last in writing:
+            last.result()
     return {split: np.concatenate(parts) for split, parts in row_bytes.items()}
 
 

@@ -50,9 +50,11 @@ class TaskFields:
         self._openings: dict[str, dict[Any, set[int]]] = defaultdict(lambda: defaultdict(set))
         """For each field and each value of it, the hashes of the messages before the first step."""
 
+    @property
+    def wants_more(self) -> bool:
+        return self._seen < _MOST_EPISODES
+
     def watch(self, record: Fields, episode: Episode) -> None:
-        if self._seen == _MOST_EPISODES:
-            return
         self._seen += 1
         opening = episode.messages[: episode.turns[0].message if episode.turns else None]
         for name, value in record.items():

@@ -52,29 +52,6 @@ class _StoredMessage(Struct, forbid_unknown_fields=True, gc=False):
     name: _Name = ""
 
 
-class _StoredText(Struct, forbid_unknown_fields=True, tag_field="role", gc=False):
-    content: str
-
-
-class _StoredSystem(_StoredText, tag="system"): ...
-
-
-class _StoredUser(_StoredText, tag="user"): ...
-
-
-class _StoredResult(_StoredText, tag="tool"):
-    tool_call_id: str = ""
-    name: _Name = ""
-
-
-class _StoredReply(_StoredText, tag="assistant"):
-    content: str | None  # type: ignore[assignment]
-    tool_calls: Annotated[list[_StoredCall], Meta(min_length=1)] = []
-
-
-_StoredChat = list[_StoredSystem | _StoredUser | _StoredResult | _StoredReply]
-
-
 @dataclass(slots=True)
 class LoggedChat:
     messages: list[Message]
@@ -84,8 +61,11 @@ class LoggedChat:
     """Some message says whether an action was accepted."""
 
 
-def read_chat(logged: list[Any], tools: tuple[Tool, ...]) -> LoggedChat:
-    """Most messages need no restating. Those are kept as they are, several times as fast."""
+def read_chat(logged: list[Any], tools: tuple[Tool, ...], *, brief: bool = False) -> LoggedChat:
+    """Most messages need no restating. Those are kept as they are, several times as fast.
+
+    With `brief`, they give no turn after the first.
+    """
     messages: list[Message] = []
     turns: list[Turn] = []
     chat = LoggedChat(messages, turns)
@@ -99,22 +79,23 @@ def read_chat(logged: list[Any], tools: tuple[Tool, ...]) -> LoggedChat:
                 messages.append(raw)
                 continue
             if role == "assistant" and spoken_to and ("<" not in text or "<tool_call>" not in text):
-                if "`" in text or "{" in text or ("=" in text and "<function=" in text):
-                    written.append(len(turns))
-                action = read_text_action(text)
-                turns.append(Turn(len(messages), action, (), action != "", None, start))
+                if not (brief and turns):
+                    if "`" in text or "{" in text or ("=" in text and "<function=" in text):
+                        written.append(len(turns))
+                    action = read_text_action(text)
+                    turns.append(Turn(len(messages), action, (), action != "", None, start))
                 messages.append(raw)
                 continue
             if role == "system":
                 messages.append(raw)
                 continue
         if spoken_to and _is_stored_call_or_result(raw):
-            if raw["role"] == "assistant":
+            if raw["role"] == "assistant" and not (brief and turns):
                 turns.append(read_turn(len(messages), raw, start=start))
             messages.append(raw if raw.get("content") else raw | {"content": ""})
             continue
         if responses.is_item(raw):
-            return read_chat(responses.as_messages(logged), tools)
+            return read_chat(responses.as_messages(logged), tools, brief=brief)
         if isinstance(raw, dict) and raw.get("new_chat") is True:
             start = len(messages)
         for message in _parse(raw, number, tools):
@@ -140,25 +121,6 @@ def read_chat(logged: list[Any], tools: tuple[Tool, ...]) -> LoggedChat:
                     turns[-1] = replace(turns[-1], valid=False)
     if written:
         narrow_actions(turns, written, messages)
-    return chat
-
-
-def read_first_step(logged: list[Any], tools: tuple[Tool, ...]) -> LoggedChat:
-    """The same messages and faults as `read_chat`, but where it is quicker, no turn after the first."""
-    try:
-        checked = msgspec.convert(logged, _StoredChat)
-    except msgspec.ValidationError:
-        return read_chat(logged, tools)
-    sorts = list(map(type, checked))
-    end = sorts.index(_StoredReply) + 1 if _StoredReply in sorts else 0
-    texts = [message.content for message in checked]
-    if _StoredUser not in sorts[:end] or "<tool_call>" in "".join(filter(None, texts)):
-        return read_chat(logged, tools)
-    chat = read_chat(logged[:end], tools)
-    rest = logged[end:]
-    chat.messages += (
-        [raw if raw["content"] else raw | {"content": ""} for raw in rest] if None in texts else rest
-    )
     return chat
 
 

@@ -13,17 +13,17 @@ from functools import cache
 from operator import eq
 from typing import NamedTuple, Self
 
-import msgspec
 from msgspec.structs import replace
 
 from cope_data._util.hashing import digest
+from cope_data.encoded import decoded, json_lines
 from cope_data.episode import UNKNOWN_KIND, Episode
 from cope_data.logs.containers.opening import Log
 from cope_data.logs.kinds import kind_key
 
 _PLACE = re.compile(r"(?P<first>[0-9a-f]{16})(?:\.(?P<grown>[0-9a-f]{16}))?-(?P<number>\d{1,12})")
 _SUFFIX = re.compile(r"~[0-9a-f]{16}\Z")
-_NO_MESSAGES = hash(b"[]")
+_NO_MESSAGES = hash(b"")
 
 
 class _Content(NamedTuple):
@@ -43,7 +43,7 @@ class _Content(NamedTuple):
     @classmethod
     def of(cls, episode: Episode) -> Self:
         return cls(
-            hash(msgspec.json.encode(episode.messages)),
+            hash(json_lines(episode.messages)),
             episode.status,
             episode.training_step,
             episode.repeat,
@@ -116,7 +116,7 @@ class Ledger:
                 self._stored[place["first"]].append(content)
         earlier = self._seen.get(key)
         if earlier and not (same_record or self._is_same(earlier, content)):
-            key = given = f"{key}~{digest(episode.messages, content[1:])}"
+            key = given = f"{key}~{digest(decoded(episode).messages, content[1:])}"
             earlier = self._seen.get(key)
         if earlier:
             if earlier.counts or not (content.counts or earlier.status == "error" != content.status):

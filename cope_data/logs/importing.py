@@ -40,15 +40,16 @@ def import_logs(args: ImportArguments) -> Imported:
     source = Source(args.sources, args)
     outcomes: Counter[bool | None] = Counter()
 
-    def new_episodes(store: Store) -> Iterator[Episode]:
-        for episode in track(source.new_to(store), "Importing episodes"):
+    def counted(episodes: Iterator[Episode]) -> Iterator[Episode]:
+        for episode in track(episodes, "Importing episodes"):
             outcomes[episode.success] += 1
             yield episode
 
     with locked(as_path(args.out)):
         store = Store.for_writing(args.out)
         held_some = bool(store.files())
-        added = store.add(new_episodes(store), {"imported": source.names} | args.recorded())
+        with source.scan(new_to=store) as episodes:
+            added = store.add(counted(episodes), {"imported": source.names} | args.recorded())
     if held_some and (held := source.report.duplicates.total()):
         source.report.duplicates.clear()
         log.warning(f"Left out {plural(held, 'episode')} of {source} that {store.path} already holds.")

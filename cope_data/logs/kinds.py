@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from cope_data._util.errors import InputError, first_few
 from cope_data._util.files import as_path
+from cope_data.encoded import decoded
 from cope_data.episode import UNKNOWN_KIND, Episode
 from cope_data.logs.containers.opening import FileLog
 from cope_data.logs.records import Broken, NotALogError, by_field_name, label
@@ -61,7 +62,7 @@ def resolve(kind_from: KindFrom) -> str | KindOf:
     if isinstance(kind_from, Mapping):
         return _lookup(_pairs(kind_from), "kind_from")
     if callable(kind_from):
-        return kind_from
+        return lambda episode: kind_from(decoded(episode))
     if not isinstance(kind_from, str | os.PathLike):
         raise InputError(f"kind_from takes a field, a file, a dict or a function, got {kind_from!r}.")
     path = as_path(kind_from)

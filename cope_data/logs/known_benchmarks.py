@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -94,7 +95,11 @@ def recognise(task_id: str | None, opening: Sequence[Message]) -> KnownBenchmark
         return KnownBenchmark("alfworld", named[1])
     if task_id and (named := _SCIENCEWORLD_ID.fullmatch(task_id)):
         return KnownBenchmark("scienceworld", named[1])
-    text = "\n".join([message["content"] for message in opening])
+    return _by_prompt("\n".join([message["content"] for message in opening]))
+
+
+@lru_cache(maxsize=16)  # a task's tries mostly stand together
+def _by_prompt(text: str) -> KnownBenchmark | None:
     if "apis.supervisor." in text:  # so that `push` knows it
         return KnownBenchmark("appworld", None)
     if (start := text.rfind(_GOAL)) < 0:  # the last, since worked examples come first

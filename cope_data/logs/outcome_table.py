@@ -114,7 +114,7 @@ class OutcomeTable:
         )
 
     def _add(self, record: Record, ids: dict[Key, Any], outcome: Any) -> None:
-        success = read_episode({"success": outcome}, "", self._settings.success_reward).success
+        success = read_episode({"success": outcome}, self._settings.success_reward).success
         names = {key: name for key, value in ids.items() if (name := label(value, "an id"))}
         if not names:
             raise ValueError("its id is blank")

@@ -8,7 +8,7 @@ import msgspec
 from cope_data._util.secrets import without_secrets
 from cope_data.episode import UNKNOWN_KIND, Episode, Status
 from cope_data.logs import known_benchmarks
-from cope_data.logs.chat import read_chat, read_first_step
+from cope_data.logs.chat import read_chat
 from cope_data.logs.records import Fields, is_blank, label, unpacked
 from cope_data.logs.tool_schemas import as_tools
 
@@ -45,9 +45,7 @@ class _Entry(msgspec.Struct):
     audios: Any = None
 
 
-def read_episode(
-    fields: Fields, default_id: str, success_reward: float | None, *, brief: bool = False
-) -> Episode:
+def read_episode(fields: Fields, success_reward: float | None, *, brief: bool = False) -> Episode:
     """Raises ValueError, with the cause alone, where the fields cannot be read.
 
     With `brief`, a failure at a named task may lack the turns after its first.
@@ -60,8 +58,9 @@ def read_episode(
     logged = _list(entry.messages, "messages")
     if logged and isinstance(logged[0], str):
         logged = [unpacked(message) for message in logged]
-    read = read_first_step if brief and task_id and success is False else read_chat
-    chat = read(_with_system(logged, entry.system), tools)
+    chat = read_chat(
+        _with_system(logged, entry.system), tools, brief=brief and bool(task_id) and success is False
+    )
     messages, turns = chat.messages, chat.turns
     has_image = chat.has_image or bool(entry.images or entry.videos or entry.audios)
     rejections_known = chat.marks_rejections if entry.rejections_known is None else entry.rejections_known
@@ -72,7 +71,7 @@ def read_episode(
             turns, rejections_known = benchmark.with_rejections(turns, messages), True
     status = _STATUSES.get(str(entry.status).strip().lower(), "finished") if entry.status else "finished"
     return Episode(
-        id=label(entry.id, "`id`") or default_id,
+        id=label(entry.id, "`id`") or "",
         env=env or "",
         task_id=task_id,
         kind=kind or UNKNOWN_KIND,

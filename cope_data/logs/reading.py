@@ -3,19 +3,24 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from cope_data._util.errors import InputError, first_few
+from cope_data._util.processes import ProcessPool
 from cope_data._util.secrets import without_secrets
 from cope_data.episode import Episode
 from cope_data.logs.advice import TaskFields, Trial, messages_flag, success_flag
 from cope_data.logs.chat import opens_with_greeting
-from cope_data.logs.containers.opening import Log, MemoryLog
+from cope_data.logs.containers.opening import FileLog, Log, MemoryLog
 from cope_data.logs.formats import PLAIN, TAU2, Format, known_formats
-from cope_data.logs.plain import UnclearRewardError, read_episode
-from cope_data.logs.prompt_pairs import is_pair, with_prompt
+from cope_data.logs.plain import UnclearRewardError
+from cope_data.logs.prompt_pairs import is_pair
+from cope_data.logs.read_ahead import EpisodeBlock, ReadAhead
 from cope_data.logs.read_report import ReadReport
+from cope_data.logs.record_reader import RecordReader
 from cope_data.logs.records import (
     MISSING,
     TOO_DEEP,
@@ -33,8 +38,7 @@ from cope_data.logs.settings import ReadSettings
 # `value` is Windows PowerShell's. Not just any list: one episode's steps would pass for episodes.
 _WRAPPERS = {"data", "episodes", "items", "records", "results", "rollouts", "runs", "trajectories", "value"}
 _SHARED_LABELS = {"env", "kind", "policy", "task_id", "training_step"}
-# Where a format has read one of these, it knows the field better than --messages-field would.
-_HISTORIES_OF_FORMATS = {"completion", "conversations", "history", "messages", "output", "response.output"}
+_READABLE = (dict, EpisodeBlock)
 _TRIAL_RECORDS = 20
 _TRIAL_SETTINGS = ("messages_field", "success_field", "success_reward", "task_field")
 
@@ -43,54 +47,60 @@ class Reading:
     """One pass over some logs."""
 
     def __init__(
-        self, settings: ReadSettings, kind_field: str | None, report: ReadReport, *, brief: bool = False
+        self,
+        settings: ReadSettings,
+        kind_field: str | None,
+        report: ReadReport,
+        *,
+        brief: bool = False,
+        workers: ProcessPool | None = None,
     ) -> None:
-        self._settings, self._report, self._brief = settings, report, brief
-        named = {
+        """What `workers` read has `EncodedMessages`."""
+        self._settings, self._report, self._workers = settings, report, workers
+        paths = {
             "messages": settings.messages_field,
             "success": settings.success_field,
             "task_id": settings.task_field,
             "kind": kind_field,
         }
-        self.named = {field: path for field, path in named.items() if path}
-        """The path that the user gave for a field of the plain log."""
-        self._roots = {field_name(path.partition(".")[0]) for path in self.named.values()}
-        self.found: set[str] = set()
-        """Those of `named` that some record had."""
-        self.first_fields: list[str] = []
+        self._named = {field: path for field, path in paths.items() if path}
+        self.reader = RecordReader(self._named, settings.success_reward, settings.outcomes is not None, brief)
         self._task_fields = TaskFields()
         self._lacking: dict[str, tuple[Log, Fields]] = {}
         """The first log without `messages`, and the first without `success`, each with its first record."""
         self._has_read = False
 
     def episodes(self, log: Log) -> Iterator[Episode]:
-        skipped_before = len(self._report.skipped)
-        records = self._objects(log.records(), log)
+        skipped_before, ahead = len(self._report.skipped), ReadAhead(self._needs_no_records)
+        records = self._objects(log.records(ahead) if isinstance(log, FileLog) else log.records(), log)
         if (first := next(records, None)) is None:
             if len(self._report.skipped) == skipped_before:
                 raise NotALogError(f"{log.origin} is empty.")
             return
-        log_format, records = self._recognise(first, records, log)
-        for number, record in enumerate(self._objects(log_format.regroup(records), log)):
-            try:
-                fields = self._restated(record, log_format)
-                episode = self._episode(fields, f"{log.digest}-{number}")
-            except UnclearRewardError as error:
-                theirs = f"`{self.named.get('success', 'success')}`"
-                raise record.error(str(error).replace("`success`", theirs, 1)) from error
-            except (ValueError, RecursionError) as error:
-                self._refuse(record, TOO_DEEP if isinstance(error, RecursionError) else str(error), log)
+        log_format, wrapper = self._recognise(first, log)
+        records = chain([first], records)
+        if wrapper:
+            records = self._objects(_unwrapped(records, wrapper), log)
+        elif self._workers and isinstance(log, FileLog) and log_format.suits_workers:
+            ahead.start(self._workers, log, self.reader, log_format)
+        numbers = count()
+        for record in self._objects(log_format.regroup(records), log):
+            if isinstance(record.value, EpisodeBlock):
+                yield from self._of_block(record.value, log, numbers)
+                continue
+            number = next(numbers)
+            if (episode := self._episode(record, log_format, log)) is None:
                 continue
             self._has_read = True
             if log_format is not TAU2 and opens_with_greeting(episode):  # there, it is known to be one
                 self._report.greeted[str(log.origin)] += 1
-            if episode.task_id is None and "task_id" not in self.named:
+            if self._watches(episode):
                 self._task_fields.watch(record.value, episode)
             if number == 0 and not episode.turns:
                 self._lacking.setdefault("messages", (log, record.value))
             if number == 0 and episode.success is None:
                 self._lacking.setdefault("success", (log, record.value))
-            yield episode
+            yield episode if episode.id else replace(episode, id=f"{log.digest}-{number}")
         self._report.likely_task_fields -= self._task_fields.names()
         self._report.likely_task_fields |= self._task_fields.likely()
 
@@ -103,20 +113,28 @@ class Reading:
         flag = find_flag(first, self._trial(log))
         return f" Pass {flag}." if flag else ""
 
-    def _restated(self, record: Record, log_format: Format) -> Fields:
-        try:
-            fields = log_format.read(record)
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"the reader {log_format.name!r} raised {error!r}") from error
-        return with_prompt(self._with_named_fields(fields, record, log_format) if self.named else fields)
+    def _of_block(self, block: EpisodeBlock, log: Log, numbers: Iterator[int]) -> list[Episode]:
+        self._has_read = True
+        if block.greeted:
+            self._report.greeted[str(log.origin)] += block.greeted
+        numbered = zip(block.episodes, numbers, strict=False)
+        return [each if each.id else replace(each, id=f"{log.digest}-{n}") for each, n in numbered]
 
-    def _episode(self, fields: Fields, default_id: str) -> Episode:
+    def _needs_no_records(self, episodes: list[Episode]) -> bool:
+        return len(self.reader.found) == len(self._named) and not any(map(self._watches, episodes))
+
+    def _watches(self, episode: Episode) -> bool:
+        return episode.task_id is None and "task_id" not in self._named and self._task_fields.wants_more
+
+    def _episode(self, record: Record, log_format: Format, log: Log) -> Episode | None:
         try:
-            return read_episode(fields, default_id, self._settings.success_reward, brief=self._brief)
-        except UnclearRewardError:
-            if self._settings.outcomes is None:
-                raise
-            return read_episode(fields | {"success": None, "reward": None}, default_id, None)
+            return self.reader.read(record, log_format)
+        except UnclearRewardError as error:
+            theirs = f"`{self._named.get('success', 'success')}`"
+            raise record.error(str(error).replace("`success`", theirs, 1)) from error
+        except (ValueError, RecursionError) as error:
+            self._refuse(record, TOO_DEEP if isinstance(error, RecursionError) else str(error), log)
+            return None
 
     def _trial(self, log: Log) -> Trial:
         first_records: list[Record] = []
@@ -125,19 +143,19 @@ class Reading:
         given = {name: getattr(self._settings, name) for name in _TRIAL_SETTINGS}
         return partial(_try_reading, MemoryLog(log.origin, lambda: iter(first_records)), **given)
 
-    def _recognise(self, first: Record, rest: Iterator[Record], log: Log) -> tuple[Format, Iterator[Record]]:
-        records = chain([first], rest)
+    def _recognise(self, first: Record, log: Log) -> tuple[Format, str | None]:
+        """The format, and the name of the list that holds the episodes, if they are wrapped."""
         outer = self._format_of(first.value)
         if outer and self._has_history(first.value, outer):
-            return outer, records
+            return outer, None
         # The episodes may be wrapped, as in {"run": 3, "episodes": [...]}, even beside a mean `reward`.
         for name, items in first.value.items():
             is_objects = isinstance(items, list) and items and isinstance(items[0], dict)
             inner = self._format_of(items[0]) if is_objects and field_name(name) in _WRAPPERS else None
             if inner and (not outer or self._has_history(items[0], inner)):
-                return inner, self._objects(_unwrapped(records, name), log)
+                return inner, name
         if outer:
-            return outer, records
+            return outer, None
         raise NotALogError(
             f"{first.origin} is in no format that CoPE reads: {first.place} has the fields "
             f"{first_few(first.value, 12)}. {self._how_to_read(first.value, log)}"
@@ -155,36 +173,17 @@ class Reading:
     def _format_of(self, first: Fields) -> Format | None:
         if known := next((known for known in known_formats() if known.recognises(first)), None):
             return known
-        paths = (self.named.get("messages"), self.named.get("success"))
+        paths = (self._named.get("messages"), self._named.get("success"))
         return PLAIN if any(path and find(first, path) is not MISSING for path in paths) else None
 
     def _has_history(self, first: Fields, log_format: Format) -> bool:
-        if log_format is not PLAIN or find(first, self.named.get("messages", "messages")) is not MISSING:
+        if log_format is not PLAIN or find(first, self._named.get("messages", "messages")) is not MISSING:
             return True
         return is_pair(by_field_name(first))
 
-    def _with_named_fields(self, fields: Fields, record: Record, log_format: Format) -> Fields:
-        self.first_fields = self.first_fields or list(record.value)
-        # An object that a flag looks into, as with `score.total`, is not the plain log's field of that name.
-        named: Fields = {name: None for name in self._roots if isinstance(fields.get(name), dict)}
-        for field, path in self.named.items():
-            value = find(record.value, path)
-            if value is MISSING or is_blank(value):
-                value = None
-            else:
-                self.found.add(field)
-            named[field] = value
-        if "success" in self.named:
-            named["reward"] = None
-        if field_name(self.named.get("task_id", "")) == "id":
-            named["id"] = None  # it repeats with every attempt, and those are no duplicates
-        if self.named.get("messages") in _HISTORIES_OF_FORMATS and log_format is not PLAIN:
-            del named["messages"]
-        return fields | named
-
     def _objects(self, records: Iterable[Record], log: Log) -> Iterator[Record]:
         for record in records:
-            if isinstance(record.value, dict) and record.value:
+            if isinstance(record.value, _READABLE) and record.value:
                 yield record
             elif isinstance(record.value, Broken):
                 self._refuse(record, record.value.cause, log)

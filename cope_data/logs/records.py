@@ -88,7 +88,7 @@ def label(value: Any, what: str) -> str | None:
     """Task 7, "7" and the 7.0 that a data frame makes of it are one task."""
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip()) or None
-    if is_blank(value):
+    if value is None or is_blank(value):
         return None
     if isinstance(value, dict | list | tuple):
         raise ValueError(f"{what} must be text or a number, got a {type(value).__name__}")

@@ -1,21 +1,23 @@
 """Logs, folders, stores and tables as one stream of episodes, with a report of whatever was left out."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from cope_data._util.arguments import takes
 from cope_data._util.errors import InputError, first_few
 from cope_data._util.files import as_path
+from cope_data._util.processes import ProcessPool
 from cope_data._util.progress import log
 from cope_data.episode import Episode
 from cope_data.logs import kinds
-from cope_data.logs.containers.opening import Log
+from cope_data.logs.containers.opening import FileLog, Log
 from cope_data.logs.duplicates import Ledger
 from cope_data.logs.finding import Found, Part
 from cope_data.logs.finding import Sources as Sources
@@ -35,6 +37,8 @@ _FLAGS = {
     "kind": "--kind-from",
 }
 _STORED_LABELS = ("env", "task_id", "kind", "policy")
+_BYTES_FOR_WORKERS = 32 << 20  # less is read in the time that they take to start
+_MOST_WORKERS = 4  # more would only wait for the pass that takes their episodes
 
 
 class Source:
@@ -43,7 +47,7 @@ class Source:
     finds_kinds = False
 
     def __init__(self, sources: Sources, settings: ReadSettings, *, brief_failures: bool = False) -> None:
-        """`brief_failures` saves time for a caller that only counts failures: they may lack later turns."""
+        """`brief_failures` saves time for a caller that only counts failures: they may lack later steps."""
         self._table = None if settings.outcomes is None else OutcomeTable(settings)
         # With --outcomes, --success-field names a field of that table.
         success_field = None if self._table else settings.success_field
@@ -63,7 +67,8 @@ class Source:
         kind_from = None if given["kind_from"] is None else kinds.resolve(given["kind_from"])
         self._kind_field = kind_from if isinstance(kind_from, str) else None
         self._kind_of = None if isinstance(kind_from, str) else kind_from
-        self._brief = brief_failures and not (self._table or callable(settings.kind_from))
+        may_succeed_later = self._table or self._found.reports
+        self._brief = brief_failures and not (may_succeed_later or callable(settings.kind_from))
         self.report = ReadReport()
         """Of the last pass."""
         self._last_reading = self._reading(self.report)
@@ -72,13 +77,23 @@ class Source:
         return first_few(self._found.shown) or "the input"
 
     def __iter__(self) -> Iterator[Episode]:
-        return self.new_to(None)
+        return self._episodes(None, None)
 
-    def new_to(self, store: Store | None) -> Iterator[Episode]:
-        """One pass, less the episodes that the store holds."""
+    @contextmanager
+    def scan(self, new_to: Store | None = None) -> Iterator[Iterator[Episode]]:
+        """One pass on several cores, less what a store holds. Messages may be `EncodedMessages`."""
+        files = [part.content.origin for part in self._found.parts if isinstance(part.content, FileLog)]
+        is_large = sum(file.stat().st_size for file in files) >= _BYTES_FOR_WORKERS
+        cores = pa.cpu_count()
+        with ProcessPool(min(cores, _MOST_WORKERS) if cores > 1 else 0) as workers:
+            yield self._episodes(new_to, workers if is_large else None)
+
+    def _episodes(self, store: Store | None, workers: ProcessPool | None) -> Iterator[Episode]:
         report = self.report = ReadReport(runs=self._found.runs, not_logs=list(self._found.not_logs))
-        reading, ledger, spellings = self._reading(report), Ledger(), kinds.Spellings()
+        reading, ledger, spellings = self._reading(report, workers), Ledger(), kinds.Spellings()
         self._last_reading = reading
+        is_alone = len(self._found.parts) == 1 and (store is None or not store.files())
+        reading.reader.briefer = self._brief and is_alone
         if store is not None:
             imports = self._imports_to(store)
             for stored in store:
@@ -86,7 +101,7 @@ class Source:
             ledger.flags_changed = any(flags != self._recorded for flags in imports)
         for part in self._found.parts:
             try:
-                for episode in self._admitted(part, reading, ledger):
+                for episode in self._admitted(part, reading, ledger, is_alone):
                     if episode is None:
                         report.duplicates[part.origin] += 1
                     else:
@@ -132,8 +147,8 @@ class Source:
         """Tools that a model would be trained to call without being told of them."""
         return self.report.schema_warnings()
 
-    def _reading(self, report: ReadReport) -> Reading:
-        return Reading(self._settings, self._kind_field, report, brief=self._brief)
+    def _reading(self, report: ReadReport, workers: ProcessPool | None = None) -> Reading:
+        return Reading(self._settings, self._kind_field, report, brief=self._brief, workers=workers)
 
     @cached_property
     def _join(self) -> ReportJoin | TableJoin:
@@ -147,10 +162,15 @@ class Source:
             with suppress(NotALogError) if part.in_folder else nullcontext():
                 yield from ((part.origin, episode) for episode in self._as_logged(part, reading))
 
-    def _admitted(self, part: Part, reading: Reading, ledger: Ledger) -> Iterator[Episode | None]:
+    def _admitted(
+        self, part: Part, reading: Reading, ledger: Ledger, is_alone: bool
+    ) -> Iterator[Episode | None]:
         episodes = self._labelled(part, reading)
         if isinstance(part.content, Log):
             episodes = self.report.noting_repeated_ids(episodes)
+            if is_alone:  # no two of its episodes are named after the same place
+                log = part.content
+                return (each if each.id.startswith(log.digest) else ledger.admit(each) for each in episodes)
             return ledger.admit_log(part.content, episodes, self._labelled(part, self._reading(ReadReport())))
         named_again = isinstance(part.content, Store) and bool(self._imports_to(part.content))
         return (ledger.admit(episode, named_again=named_again) for episode in episodes)
@@ -181,7 +201,7 @@ class Source:
                 f"The episodes of {origin} have no field `{path}`, only {', '.join(_STORED_LABELS)}. "
                 "Give --kind-from a file that maps tasks to kinds, or read the logs themselves."
             )
-        reading.found.add("kind")
+        reading.reader.found.add("kind")
         return kinds.with_kind(episode, kind)
 
     def _completed(self, episode: Episode, origin: str) -> Episode:
@@ -199,11 +219,12 @@ class Source:
 
     def _refuse_idle_flags(self, reading: Reading) -> None:
         """A field or a mapping that fits no episode is a mistake."""
-        for field, path in reading.named.items():
-            if reading.first_fields and field not in reading.found:
+        reader = reading.reader
+        for field, path in reader.named.items():
+            if reader.first_fields and field not in reader.found:
                 raise InputError(
                     f"No record of {self} has a value at `{path}`, given with {_FLAGS[field]}. "
-                    f"The first has the fields {first_few(reading.first_fields, 12)}."
+                    f"The first has the fields {first_few(reader.first_fields, 12)}."
                 )
         if 0 < self.report.without_kind.total() == self.report.episodes and not self.report.duplicates:
             raise InputError(

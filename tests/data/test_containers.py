@@ -122,14 +122,14 @@ def test_a_record_of_too_many_values_is_refused(tmp_path, monkeypatch):
 
 
 def test_an_emoji_does_not_multiply_the_memory_that_a_refusal_takes(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_text, "MAX_RECORD_MB", 40)
+    monkeypatch.setattr(json_text, "MAX_RECORD_MB", 20)
     log = tmp_path / "log"
-    log.write_text('{"reward": NaN, "note": "😀' + "a" * (45 << 20) + '"}\n{"success": false}', "utf-8")
+    log.write_text('{"reward": NaN, "note": "😀' + "a" * (23 << 20) + '"}\n{"success": false}', "utf-8")
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match="line 1: the record is longer than the limit of 40 MB"):
+        with pytest.raises(InputError, match="line 1: the record is longer than the limit of 20 MB"):
             list(read_episodes(log))
-        assert tracemalloc.get_traced_memory()[1] < 120 << 20
+        assert tracemalloc.get_traced_memory()[1] < 62 << 20
     finally:
         tracemalloc.stop()
     assert [episode.success for episode in read_episodes(log, skip_bad=True)] == [False]

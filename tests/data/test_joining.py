@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from cope_cli.main import main
-from cope_data import InputError, Store, import_logs, read_episodes
+from cope_data import InputError, Store, build, import_logs, read_episodes
 from tests.logs import record, write_log
 
 LOG = [record(success=None, task_id=task, id=f"e{n}") for n, task in enumerate("abc")]
@@ -149,3 +149,9 @@ def test_a_report_overrules_only_the_failure_of_an_agent_that_was_cut_off(tmp_pa
 def test_a_run_in_one_file_finds_the_report_beside_it(tmp_path):
     save(tmp_path / "report.json", {"resolved_ids": ["c"], "unresolved_ids": ["a"]})
     assert outcomes(write_log(tmp_path / "output.jsonl", LOG)) == [False, None, True]
+
+
+def test_a_failure_that_a_report_overrules_gives_all_its_rows(tmp_path):
+    save(tmp_path / "report.json", {"resolved_ids": ["a"]})
+    log = [record("look", "edit", "test", success=False, task_id="a", status="truncated")]
+    assert build(write_log(tmp_path / "output.jsonl", log), tmp_path / "out").rows == 3

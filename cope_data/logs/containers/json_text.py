@@ -6,9 +6,10 @@ can go on past a broken record. So each value goes through `json` itself.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from io import StringIO
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 import msgspec
 
@@ -22,6 +23,7 @@ _SPACE = re.compile(r"\s*")
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _DECODER = json.JSONDecoder()
+_decode_object = msgspec.json.Decoder(dict).decode
 
 
 class BrokenJsonError(ValueError):
@@ -35,13 +37,24 @@ class _TooLargeError(BrokenJsonError):
     pass
 
 
-def json_records(path: Path, file: TextIO) -> Iterator[Record]:
+class Shortcut(NamedTuple):
+    """So many lines, up to the byte `stop`, have been read elsewhere. One value stands for their records."""
+
+    value: Any
+    lines: int
+    stop: int
+
+
+FindShortcut = Callable[[Callable[[], int]], Shortcut | None]
+"""Is asked between records, and given the file's `tell`."""
+
+
+def json_records(path: Path, file: TextIO, find_shortcut: FindShortcut | None = None) -> Iterator[Record]:
     """A log's records: lines, the items of an array, or objects one after another."""
-    decode = msgspec.json.Decoder(dict).decode
     number = 1
     while line := file.readline(_CHUNK):
         try:
-            value = decode(line)
+            value = _decode_object(line)
         except (ValueError, RecursionError):  # not one whole object, so it takes the slower way
             scanner = _Scanner(file, line, number)
             yield from scanner.records(path)
@@ -49,6 +62,18 @@ def json_records(path: Path, file: TextIO) -> Iterator[Record]:
         else:
             yield Record(path, f"line {number}", value)
             number += line[-1] == "\n"
+        while find_shortcut and (shortcut := find_shortcut(file.tell)):
+            number += shortcut.lines
+            file.seek(shortcut.stop)
+            yield Record(path, f"line {number - 1}", shortcut.value)
+
+
+def line_records(path: Path, line: bytes) -> list[Record]:
+    """What `json_records` gives for a line that stands alone, less their places."""
+    try:
+        return [Record(path, "", _decode_object(line))]
+    except (ValueError, RecursionError):
+        return list(json_records(path, StringIO(line.decode())))
 
 
 def json_entries(file: TextIO, brackets: Literal["[]", "{}"]) -> Iterator[tuple[Any, Any]]:

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,25 +13,41 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 from zipfile import BadZipFile
 
 import msgspec
-import pyarrow as pa
 
 from cope_data._util.errors import InputError
 from cope_data.logs.containers.csv_text import csv_records, find_header
-from cope_data.logs.containers.inspect_zip import inspect_records
-from cope_data.logs.containers.json_text import json_records, whole_characters
+from cope_data.logs.containers.json_text import FindShortcut, json_records, whole_characters
 from cope_data.logs.containers.limits import limited
-from cope_data.logs.containers.tables import ROWS_A_BATCH, parquet_records, table_records
 from cope_data.logs.records import TOO_DEEP, Broken, NotALogError, Record, without_nulls
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_TEXT = 16 << 20
 # `[INFO]` opens no array. JSON Lines may open with a banner, or with the tail of a line.
 _JSON = re.compile(r'[\s\ufeff]*+(?:\{(?![%#])|\[\s*(?:[\[\]{]|\Z)|.*\n\s*\{"|\Z)')
-_DAMAGE = (EOFError, OSError, UnicodeError, zlib.error, BadZipFile, pa.ArrowException)
+_DAMAGE = (EOFError, OSError, UnicodeError, zlib.error, BadZipFile)
+_JSON_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\{ *".*\}\s*')
+_BLOCK_BYTES = 1 << 19
+
+
+class LineBlock(NamedTuple):
+    """Whole lines of a file."""
+
+    path: Path
+    inode: int
+    start: int
+    stop: int
+
+    def lines(self) -> list[bytes]:
+        with self.path.open("rb") as file:
+            if os.fstat(file.fileno()).st_ino != self.inode:
+                raise OSError(f"{self.path} was replaced")
+            file.seek(self.start)
+            text = file.read(self.stop - self.start)
+        return text.splitlines() if b"\r" in text else io.BytesIO(text).readlines()  # the same, but quicker
 
 
 @dataclass(frozen=True)
@@ -49,18 +66,27 @@ class FileLog:
                 digest.update(block)
         return digest.hexdigest()[:16]
 
-    def records(self) -> Iterator[Record]:
-        place = "at its start"
+    def records(self, find_shortcut: FindShortcut | None = None) -> Iterator[Record]:
+        record = None
         with self._open() as (packed, file):
             try:
-                records = self._records(file)
+                records = self._records(file, find_shortcut)
                 if file is not packed:
                     _ = self.digest
                 for record in records:
-                    place = f"after {record.place}"
                     yield record
             except _DAMAGE as error:
+                place = f"after {record.place}" if record else "at its start"
                 yield Record(self.origin, place, Broken(f"the file is damaged or cut short ({error})"))
+
+    def blocks(self) -> Iterator[LineBlock]:
+        """Of uncompressed UTF-8 JSON Lines: all but the first line and the last few, up to any huge one."""
+        with self._open() as (file, _):
+            if not _JSON_LINE.fullmatch(file.readline(_LONGEST_TEXT)):
+                return
+            inode, start = os.fstat(file.fileno()).st_ino, file.tell()
+            while file.seek(start + _BLOCK_BYTES) and file.readline(_LONGEST_TEXT).endswith(b"\n"):
+                yield LineBlock(self.origin.absolute(), inode, start, start := file.tell())
 
     def text(self) -> str:
         """Of a small file."""
@@ -81,17 +107,15 @@ class FileLog:
             is_gzip = packed.peek().startswith(b"\x1f\x8b")
             yield packed, cast(BinaryIO, gzip.GzipFile(fileobj=packed)) if is_gzip else packed
 
-    def _records(self, file: BinaryIO) -> Iterator[Record]:
+    def _records(self, file: BinaryIO, find_shortcut: FindShortcut | None) -> Iterator[Record]:
         head = cast(io.BufferedIOBase, file).read1(_HEAD_BYTES)
         file.seek(0)
-        if head.startswith(b"PAR1"):
-            return parquet_records(self.origin, file)
-        if head.startswith(b"PK\x03\x04"):
-            return inspect_records(self.origin, file)
+        if (is_parquet := head.startswith(b"PAR1")) or head.startswith(b"PK\x03\x04"):
+            return self._through_arrow(file, is_parquet)
         text = io.TextIOWrapper(file, json.detect_encoding(head))
         opening = re.sub(r"\r\n?", "\n", head.decode(text.encoding, "ignore"))
         if _JSON.match(opening):
-            return self._placing_bad_bytes(json_records(self.origin, text), text)
+            return self._placing_bad_bytes(json_records(self.origin, text, find_shortcut), text)
         if header := find_header(opening, self.columns):
             return self._placing_bad_bytes(csv_records(self.origin, text, header), text)
         named = " or ".join(f"`{column}`" for column in self.columns)
@@ -99,6 +123,17 @@ class FileLog:
             f"{self.origin} is not a log that CoPE reads: it is neither JSON, JSON Lines nor Parquet, "
             f"and no CSV with a column {named}."
         )
+
+    def _through_arrow(self, file: BinaryIO, is_parquet: bool) -> Iterator[Record]:
+        from pyarrow import ArrowException  # it would double the time that a worker takes to start
+
+        from cope_data.logs.containers.inspect_zip import inspect_records
+        from cope_data.logs.containers.tables import parquet_records
+
+        try:
+            yield from (parquet_records if is_parquet else inspect_records)(self.origin, file)
+        except ArrowException as error:
+            raise OSError(error) from error
 
     def _placing_bad_bytes(self, records: Iterable[Record], text: TextIO) -> Iterator[Record]:
         try:
@@ -136,6 +171,10 @@ Log = FileLog | MemoryLog
 
 def table_log(table: object) -> MemoryLog | None:
     """The rows of a polars or pandas frame, an Arrow table or a `datasets.Dataset`. Otherwise None."""
+    import pyarrow as pa
+
+    from cope_data.logs.containers.tables import ROWS_A_BATCH, table_records
+
     rows: Any = table
     origin = Path(f"the {type(table).__name__}")
     if hasattr(rows, "iter_slices"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +40,11 @@ class Format(NamedTuple):
     regroup: Callable[[Iterator[Record]], Iterator[Record]] = iter
     """Gives a record for each episode, where the file has several in one record or one in several."""
 
+    @property
+    def suits_workers(self) -> bool:
+        """Each record is an episode, and its reader can be imported in another process."""
+        return self.regroup is iter and self in _BUILT_IN
+
 
 def _is_plain(first: Fields) -> bool:
     named = by_field_name(first)
@@ -53,7 +57,11 @@ def _is_plain(first: Fields) -> bool:
     )
 
 
-PLAIN = Format("the plain log", _is_plain, lambda record: by_field_name(record.value))
+def _read_plain(record: Record) -> Fields:
+    return by_field_name(record.value)
+
+
+PLAIN = Format("the plain log", _is_plain, _read_plain)
 TAU2 = Format("τ²-bench", tau2.recognises, tau2.read, tau2.regroup)
 _BUILT_IN = (
     TAU2,
@@ -117,5 +125,7 @@ def known_formats() -> list[Format]:
 
 @cache
 def _load_plugins() -> None:
+    from importlib.metadata import entry_points  # slow, and a worker has no use for it
+
     for plugin in entry_points(group="cope.readers"):
         plugin.load()
