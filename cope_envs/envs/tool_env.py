@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import replace
 from typing import Any, get_type_hints
+from urllib.error import URLError
 
 import docstring_parser
 import msgspec
@@ -16,6 +17,13 @@ from cope_envs.base import Outcome, Task, TextEnv
 from cope_envs.prompts.calls import Call, Malformed, join_results, read_move
 
 _NOT_THE_AGENTS_FAULT = (CopeError, ConnectionError, TimeoutError, MemoryError)
+_HTTPX_FAULTS = ("NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError")
+_CLIENT_FAULTS = {
+    "requests": ("ConnectionError", "Timeout", "ChunkedEncodingError"),
+    "httpx": _HTTPX_FAULTS,
+    "httpx2": _HTTPX_FAULTS,
+}
+"""By package, the lost connections and timeouts that inherit from neither of Python's own."""
 
 
 class ToolEnv(TextEnv):
@@ -95,15 +103,23 @@ class _TypedFunction:
             result = self._function(**{name: getattr(arguments, name) for name in written})
             if isinstance(result, Iterator):  # a generator's code runs only now
                 result = list(result)
-        except _NOT_THE_AGENTS_FAULT:
-            raise
         except Exception as error:
+            if not _is_the_agents_fault(error):
+                raise
             return Outcome(f"Error: {without_secrets(f'{type(error).__name__}: {error}')}", valid=False)
         if isinstance(result, Outcome):
             return result
         return Outcome(
             result if isinstance(result, str) else msgspec.json.encode(result, enc_hook=_plain).decode()
         )
+
+
+def _is_the_agents_fault(error: Exception) -> bool:
+    cause = error.reason if isinstance(error, URLError) else error
+    return not isinstance(cause, _NOT_THE_AGENTS_FAULT) and not any(
+        kind.__name__ in _CLIENT_FAULTS.get(kind.__module__.partition(".")[0], ())
+        for kind in type(error).__mro__
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -4,26 +4,25 @@ import asyncio
 import os
 import random
 import re
-import ssl
 import time
 from asyncio import sleep
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cache
 from itertools import count
 from threading import Thread
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import httpx2
 import msgspec
+from yarl import URL
 
 from cope_data._util.errors import InputError
 from cope_data._util.progress import log
 from cope_data._util.secrets import without_secrets
 from cope_envs.policies.completions import error_message
+from cope_envs.policies.connections import Connections, HttpResponse
 from cope_envs.rollout.context import RequestContext, request_context
 from cope_envs.rollout.failures import BreakdownError, RefusedError
 
@@ -32,17 +31,12 @@ T = TypeVar("T")
 _OPENAI = "https://api.openai.com/v1"
 _CHAT = "/chat/completions"
 _ACCOUNT_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_MAX_BYTES = 8 << 20
 _LONGEST_PAUSE = 300.0
 _REFUSALS = (400, 413, 422)
 _SETUP_MISTAKES = (401, 403, 404)
 _TRANSIENT = (408, 409, 429)
 
-
-class _Response(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class Endpoint:
@@ -64,14 +58,16 @@ class Endpoint:
         if self.is_openai and not self._key:
             raise InputError(f"Set {key_variable} to use {model}, or give your own server's URL.")
         path = parts.path.rstrip("/").removesuffix(_CHAT) + _CHAT
-        self._chat_url = httpx2.URL(parts._replace(path=path).geturl())
+        headers = {"content-type": "application/json"}
+        headers |= {
+            name: os.environ[source] for name, source in _ACCOUNT_HEADERS.items() if os.getenv(source)
+        }
+        self._connections = Connections(URL(parts._replace(path=path).geturl()), self._key or "none", headers)
         self.accepted_fields: set[str] = set()
         """Fields that the server is known to take, so that no refusal is put down to them."""
         self._own_context = RequestContext()
         self._warned: set[str] = set()
-        # A client for each request in flight: a shared one goes through all its connections for each.
-        self._idle: list[httpx2.AsyncClient] = []
-        self._awaited: Future[Any] | None = None
+        self._waiting: Future[None] | None = None
 
     def __str__(self) -> str:
         return str(without_secrets(self._url.partition("?")[0]))
@@ -114,12 +110,13 @@ class Endpoint:
             log.warning(message)
 
     async def disconnect(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._connections.close()
 
     def wait_for(self, request: Coroutine[Any, Any, T]) -> T:
         """For synchronous callers, such as an env. One thread may wait at a time, and another `close`."""
-        self._awaited = awaited = asyncio.run_coroutine_threadsafe(request, _background_loop(os.getpid()))
+        self._waiting = waiting = Future[None]()  # first: the request may leave before this thread goes on
+        awaited = asyncio.run_coroutine_threadsafe(request, _background_loop())
+        waiting.add_done_callback(lambda _: awaited.cancel())
         try:
             return awaited.result()
         except CancelledError:
@@ -129,11 +126,11 @@ class Endpoint:
 
     def close(self) -> None:
         """End any `wait_for`, and the connections that it made."""
-        if self._awaited is not None:
-            self._awaited.cancel()
-            asyncio.run_coroutine_threadsafe(self.disconnect(), _background_loop(os.getpid())).result()
+        if self._waiting is not None:
+            self._waiting.cancel()
+            asyncio.run_coroutine_threadsafe(self.disconnect(), _background_loop()).result()
 
-    async def _with_retries(self, content: bytes) -> _Response:
+    async def _with_retries(self, content: bytes) -> HttpResponse:
         for attempt in count():
             last = attempt >= self.context.settings.retries
             try:
@@ -150,41 +147,19 @@ class Endpoint:
         assert response is not None
         return response
 
-    async def _send(self, content: bytes) -> _Response:
-        client, timeout = self._idle.pop() if self._idle else self._connect(), self.context.settings.timeout
-        body = bytearray()
+    async def _send(self, content: bytes) -> HttpResponse:
+        timeout = self.context.settings.timeout
         try:
-            async with (
-                asyncio.timeout(timeout),
-                client.stream("POST", self._chat_url, content=content) as answer,
-            ):
-                with suppress(httpx2.DecodingError):  # the status still says what happened
-                    async for chunk in answer.aiter_bytes():
-                        body += chunk
-                        if len(body) > _MAX_BYTES:
-                            body[:] = b"a body of over %d MiB" % (_MAX_BYTES >> 20)
-                            break
-                        await asyncio.sleep(0)  # a body that never keeps us waiting must time out too
+            async with asyncio.timeout(timeout):
+                return await self._connections.post(content)
         except TimeoutError:
             raise BreakdownError(f"{self} did not answer within {timeout:g} s.") from None
-        except Exception as error:  # not only httpx2's own: a redirect's address reaches the socket layer
-            cause = self.quote(str(error)) or type(error).__name__
+        except ConnectionError as error:
+            cause = self.quote(str(error))
             raise BreakdownError(f"Cannot connect to {self} ({cause}). Is the server running?") from None
-        finally:
-            self._idle.append(client)
-        return _Response(answer.status_code, answer.headers, bytes(body))
-
-    def _connect(self) -> httpx2.AsyncClient:
-        headers = {"content-type": "application/json", "authorization": f"Bearer {self._key or 'none'}"}
-        headers |= {
-            name: os.environ[source] for name, source in _ACCOUNT_HEADERS.items() if os.getenv(source)
-        }
-        return httpx2.AsyncClient(
-            headers=headers, timeout=None, follow_redirects=True, verify=_certificates()
-        )
 
 
-def _pause(attempt: int, response: _Response | None) -> float | None:
+def _pause(attempt: int, response: HttpResponse | None) -> float | None:
     """Seconds until the next try, or None if trying again is of no use."""
     if response and response.status < 500 and response.status not in _TRANSIENT:
         return None
@@ -212,20 +187,20 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 def _is_address(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        httpx2.URL(url)
+        URL(url)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except (ValueError, httpx2.InvalidURL):
+    except ValueError:
         return False
 
 
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
-@cache
-def _background_loop(process: int) -> asyncio.AbstractEventLoop:
+def _background_loop() -> asyncio.AbstractEventLoop:
     """One for each process, since a fork inherits no thread."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+    if (process := os.getpid()) not in _loops:
+        loop = asyncio.new_event_loop()
+        # A request's errors reach its caller. What comes here is that an env was dropped unclosed.
+        loop.set_exception_handler(lambda _, context: log.debug(context["message"]))
+        if _loops.setdefault(process, loop) is loop:
+            Thread(target=loop.run_forever, daemon=True).start()
+        else:  # another thread was quicker, and a connection serves only the loop that made it
+            loop.close()
+    return _loops[process]

@@ -119,15 +119,17 @@ def _names(refusal: str, field: str) -> bool:
 
 def _doubtful_fields(body: Mapping[str, Any]) -> set[str]:
     """Those that not every server knows, and whose removal could also make room in a full context."""
-    holders = (part for message in body["messages"] for part in (message, *message.get("tool_calls", ())))
-    return {name for part in holders for name in part if name in REASONING_FIELDS} | (body.keys() & _LIMITS)
+    calls = [call for message in body["messages"] for call in message.get("tool_calls", ())]
+    names: set[str] = set().union(*body["messages"], *calls)
+    return names.intersection(REASONING_FIELDS) | (body.keys() & _LIMITS)
 
 
 def _sendable(message: Message, reply: Completion | None, changes: Mapping[str, str]) -> Message:
     """A tool turn goes back with the reasoning that it came with, under the same names."""
     if message["role"] != "assistant":
         return message
-    sent = {name: value for name, value in message.items() if name != "reasoning_content"}
+    sent = dict(message)
+    sent.pop("reasoning_content", None)
     for name, value in reply.reasoning.items() if reply else ():
         if changes.get(name, _EVERY_TURN if "tool_calls" in message else _LEFT_OUT) == _EVERY_TURN:
             sent[name] = value

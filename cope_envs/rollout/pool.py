@@ -9,6 +9,7 @@ from typing import Any
 
 from cope_data.episode import Episode
 from cope_envs.policies.base import Policy
+from cope_envs.policies.batching import BatchedPolicy
 from cope_envs.rollout.context import RequestContext
 from cope_envs.rollout.runner import EpisodeRunner
 from cope_envs.specs import EnvSpec, EpisodeSpec
@@ -23,6 +24,7 @@ class RolloutPool:
         self, env: EnvSpec, policy: Policy, concurrency: int, requests: RequestContext | None = None
     ) -> None:
         self._concurrency = concurrency
+        self._start_together = isinstance(policy, BatchedPolicy)
         self._loop = asyncio.new_event_loop()
         self._runner = EpisodeRunner(env, policy, requests or RequestContext(), self._loop)
 
@@ -75,6 +77,8 @@ class RolloutPool:
             async with asyncio.TaskGroup() as group:
                 for _ in plans[: self._concurrency]:
                     group.create_task(play_in_turn(remaining))
+                    if not self._start_together:
+                        await asyncio.sleep(0)  # the first requests leave while later envs reset
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 
 def says(content=None, finish_reason="stop", **fields):
@@ -31,10 +32,10 @@ def in_turn(*replies, then=None):
 
 
 @contextmanager
-def chat_server(answer):
+def chat_server(answer, tls=None):
     """`answer(body)` gives a status, a body and perhaps headers; or None to drop the connection.
 
-    A body is a JSON value, bytes, or an iterator of bytes that are sent as they come.
+    A body is a JSON value, bytes, or an iterator of bytes that are sent as they come. `tls` is an SSLContext.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -45,8 +46,9 @@ def chat_server(answer):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             seen.requests.append(body)
             seen.keys.add(self.headers["authorization"])
+            seen.proxy_logins.add(self.headers["proxy-authorization"])
             seen.paths.add(self.path)
-            reply = answer(body) if self.path.partition("?")[0] == "/v1/chat/completions" else fails(404)
+            reply = answer(body) if urlsplit(self.path).path == "/v1/chat/completions" else fails(404)
             if reply is None:
                 self.close_connection = True
                 return
@@ -74,8 +76,10 @@ def chat_server(answer):
             """A client that gave up is no news."""
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        url = f"http://127.0.0.1:{server.server_port}/v1"
-        seen = SimpleNamespace(url=url, requests=[], keys=set(), paths=set())
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/v1"
+        seen = SimpleNamespace(url=url, requests=[], keys=set(), paths=set(), proxy_logins=set())
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield seen

@@ -1,5 +1,6 @@
 """The `openai:` policy against a faulty server on loopback."""
 
+import asyncio
 import gzip
 import json
 import subprocess
@@ -243,12 +244,21 @@ def test_a_call_that_was_cut_off_is_kept_but_sent_back_as_json(tmp_path):
     assert len({call["id"] for call in sent}) == 2
 
 
-def test_closing_ends_the_wait_for_a_silent_server():
+@pytest.mark.parametrize("is_caller_slow", [False, True])
+def test_closing_ends_the_wait_for_a_silent_server(is_caller_slow, monkeypatch):
     def answer(_):
         endpoint.close()
+        closed.set()
         waited.append(gave_up.wait(20))
 
-    gave_up, waited = threading.Event(), []
+    def submit_and_stall(*arguments, submit=asyncio.run_coroutine_threadsafe):
+        future = submit(*arguments)
+        if is_caller_slow and threading.current_thread() is caller:
+            closed.wait(20)
+        return future
+
+    monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", submit_and_stall)
+    caller, closed, gave_up, waited = threading.current_thread(), threading.Event(), threading.Event(), []
     with chat_server(answer) as server:
         endpoint = Endpoint("m", server.url)
         with pytest.raises(BreakdownError, match="was closed"):

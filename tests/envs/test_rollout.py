@@ -130,6 +130,18 @@ def test_other_policies_never_wait_for_each_other():
     assert all(episode.success for episode in play("test/Countdown-v0", FirstIsStuck(), concurrency=2))
 
 
+def test_the_first_episodes_get_on_while_later_envs_are_made():
+    class Counting(Policy):
+        async def act(self, messages, tools, env, rng):
+            await asyncio.sleep(0)
+            made.append(len(Countdown.open_envs))
+            return Reply(agent("go"))
+
+    made = []
+    play("test/Countdown-v0", Counting(), [5] * 6, concurrency=6)
+    assert made[0] < made[-1] == 6
+
+
 def test_blocking_envs_step_at_the_same_time():
     assert [episode.success for episode in play("test/Meeting-v0", Scripted(0), range(2))] == [True, True]
 

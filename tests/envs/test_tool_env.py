@@ -1,6 +1,8 @@
 """Envs with tools, against a server on loopback."""
 
 import json
+import pkgutil
+import socket
 from dataclasses import dataclass
 from typing import Literal
 
@@ -142,6 +144,26 @@ def test_a_broken_connection_is_not_the_agents_fault():
     env.reset()
     with pytest.raises(ConnectionError):
         env.step("phone()")
+
+
+@pytest.mark.parametrize("client", ["requests.get", "httpx.get", "httpx2.get", "urllib.request.urlopen"])
+def test_nor_is_an_http_clients_though_a_bad_address_is(client, monkeypatch):
+    def fetch(url: str):
+        return get(url, timeout=0.1)
+
+    get = pkgutil.resolve_name(client)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    env = Depot([fetch])
+    env.reset()
+    assert not env.step('fetch(url="no address")')[4]["valid"]
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        call = f'fetch(url="http://127.0.0.1:{server.getsockname()[1]}")'
+        with pytest.raises(Exception, match="refused"):
+            env.step(call)
+        server.listen()
+        with pytest.raises(Exception, match="timed out"):
+            env.step(call)
 
 
 def untyped(count): ...
