@@ -17,9 +17,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from cyclopts import CycloptsError
 
     from cope_cli import terminal
-    from cope_cli.commands import app
+    from cope_cli.commands import load_commands
     from cope_data._util.errors import CopeError
 
+    app = load_commands(until=words[0])
     try:
         command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
         with terminal.reporting():

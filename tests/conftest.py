@@ -13,6 +13,12 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """The tests' tolerances are those of float32 on a CPU, so only `-m gpu` sees a GPU."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of benchmark data and real logs."""

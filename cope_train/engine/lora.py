@@ -12,10 +12,21 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from cope_data._util.errors import InputError
-from cope_train.engine.models import is_multimodal
+from cope_data._util.files import StrPath
+from cope_train.engine.models import is_multimodal, load_for_inference, load_model, use_bfloat16
+from cope_train.engine.ranks import Ranks
+from cope_train.engine.settings import TrainerSettings
 
 # Their kernels read `out_proj.weight` without calling the layer, so peft refuses to adapt it.
 _MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+def load_for_training(name: StrPath, settings: TrainerSettings, ranks: Ranks) -> PreTrainedModel:
+    """In float32, unless LoRA leaves its weights frozen. Several ranks shard it from main memory."""
+    device = ranks.device if ranks.count == 1 else "cpu"
+    if settings.lora_rank:
+        return load_for_inference(name, device, use_bfloat16(ranks.device, settings.bfloat16))
+    return load_model(name, device)
 
 
 def prepare(model: PreTrainedModel, lora_rank: int | None, gradient_checkpointing: bool) -> Any:
@@ -51,6 +62,7 @@ def weight_change(layer: Any, whole: Callable[[Tensor], Tensor]) -> Tensor:
         vars(gathered)[factor] = {
             "default": SimpleNamespace(weight=whole(getattr(layer, factor).default.weight))
         }
+    vars(gathered)["get_param"] = lambda: gathered.lora_A["default"].weight  # whose dtype an expert's takes
     change: Tensor = gathered.get_delta_weight("default")
     return change
 
@@ -66,7 +78,11 @@ def _add_lora(model: PreTrainedModel, rank: int) -> Any:
         target_parameters=_fused_experts(model) or None,
         task_type="CAUSAL_LM",
     )
-    return peft.get_peft_model(model, config)
+    adapted = peft.get_peft_model(model, config)
+    for layer in model.modules() if model.dtype == torch.bfloat16 else ():
+        if hasattr(layer, "lora_A"):  # each would keep a copy of its input, cast to float32 and back
+            layer.cast_input_dtype_enabled = False
+    return adapted
 
 
 def _fused_experts(model: PreTrainedModel) -> list[str]:

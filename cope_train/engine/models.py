@@ -1,10 +1,11 @@
 """Loading models and tokenizers, from a folder or the Hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -36,8 +37,21 @@ def load_model(
     name: StrPath, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """In evaluation mode, and by default on a GPU if there is one. A multimodal model is loaded whole."""
-    auto_class = _auto_class(name, _load(AutoConfig, name))
-    return _load(auto_class, name, dtype=dtype).to(device or best_device())
+    config = _load(AutoConfig, name)
+    auto_class = _auto_class(name, config)
+    # Straight onto the device, so that main memory never holds the whole of it.
+    options: dict[str, Any] = {"dtype": dtype, "device_map": torch.device(device or best_device())}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # transformers 5.17 would choose SDPA, which drops the cap
+    return _load(auto_class, name, **options)
+
+
+def empty_model(name: StrPath) -> PreTrainedModel:
+    """Its shapes, on the meta device. Only the config is read or downloaded."""
+    config = _load(AutoConfig, name)
+    auto_class = _auto_class(name, config)
+    with _explaining_failure(name), torch.device("meta"):
+        return auto_class.from_config(config)
 
 
 def load_for_inference(
@@ -66,6 +80,11 @@ def use_bfloat16(device: torch.device, asked: bool | None = None) -> bool:
 
 def mixed_precision(device: torch.device, bfloat16: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
+
+
+def attention_for_any_length() -> AbstractContextManager[None]:
+    """Without cuDNN's kernel, which recent GPUs prefer, and which is built anew for each shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def context_length(model: PreTrainedModel, at_most: int | None = None) -> int | None:
@@ -113,10 +132,15 @@ def _load(auto_class: Any, name: StrPath, **options: Any) -> Any:
         raise InputError(
             "Only `cope fit` and `cope train` make a tiny model. Give the folder that was written."
         )
+    with _explaining_failure(name), without_progress_bars():
+        return auto_class.from_pretrained(str(name), **options)
+
+
+@contextmanager
+def _explaining_failure(name: StrPath) -> Iterator[None]:
     try:
-        with without_progress_bars():
-            return auto_class.from_pretrained(str(name), **options)
+        yield
     except Exception as error:  # the Hub, safetensors and tokenizers each raise their own
         cause = str(error).strip().partition("\n")[0]
-        where = "" if folder.is_dir() else ", which is no folder, from the Hub"
+        where = "" if as_path(name).is_dir() else ", which is no folder, from the Hub"
         raise InputError(f"Cannot load {name}{where}: {cause}") from error

@@ -34,7 +34,7 @@ from cope_train.engine.ranks import Ranks
 from cope_train.engine.saving import export_model
 from cope_train.engine.trainer import Trainer
 
-_SAME_RESULT = ("max_tokens", "gradient_checkpointing", "per_sample", "flex_attention")
+_SAME_RESULT = ("max_tokens", "gradient_checkpointing", "per_sample", "flex_attention", "check_memory")
 
 
 class RunManifest(msgspec.Struct, kw_only=True):

@@ -17,9 +17,11 @@ class ComputeSettings(Settings):
     per_sample: bool = False
     """Give each sequence a pass of its own rather than a prefix tree: the same result, more slowly."""
     bfloat16: bool | None = None
-    """Compute in bfloat16. Weights in training stay in float32. By default, on a GPU that has it."""
+    """Compute in bfloat16. Trained weights stay in float32. By default, on a GPU that has it."""
     flex_attention: bool = True
     """Use FlexAttention on a GPU. Without it, trees go through blocks of ordinary attention, as on a CPU."""
+    check_memory: bool = True
+    """Estimate the run's memory before loading the model, and refuse a run that cannot fit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,13 @@ from transformers import PreTrainedModel
 
 from cope_data._util.files import StrPath
 from cope_train.engine.lora import prepare
-from cope_train.engine.models import DivergedError, load_for_inference, mixed_precision, use_bfloat16
+from cope_train.engine.models import (
+    DivergedError,
+    attention_for_any_length,
+    load_for_inference,
+    mixed_precision,
+    use_bfloat16,
+)
 from cope_train.engine.muon import Muon, suits_muon
 from cope_train.engine.ranks import Ranks
 from cope_train.engine.settings import ComputeSettings, TrainerSettings
@@ -56,9 +62,10 @@ class ModelRunner:
         blanks = max(self.ranks.gather([len(batches)])) - len(batches)
         for batch in [*batches, *[_BLANK] * blanks]:
             tree = Tree.of(batch.branches, self.ranks.device)
-            with mixed_precision(self.ranks.device, self.bfloat16):
-                scores = self.forward(tree, temperature, entropy)
-            yield tree, scores
+            with attention_for_any_length():  # also while the caller's backward pass runs layers again
+                with mixed_precision(self.ranks.device, self.bfloat16):
+                    scores = self.forward(tree, temperature, entropy)
+                yield tree, scores
 
     def _shard(self) -> None:
         if self.ranks.count > 1:

@@ -19,7 +19,9 @@ from cope_data._util.progress import log, track
 from cope_data._util.results import Column, Result, Table
 from cope_data.dataset.loading import Dataset
 from cope_train.engine.checkpoint import Line
-from cope_train.engine.models import TINY, context_length, load_model, load_tokenizer
+from cope_train.engine.lora import load_for_training
+from cope_train.engine.memory import within_memory
+from cope_train.engine.models import TINY, context_length, load_tokenizer
 from cope_train.engine.ranks import Ranks
 from cope_train.engine.trainer import Trainer
 from cope_train.losses import span_totals, totals_by, weighted_nll
@@ -94,7 +96,8 @@ def fit_on(ranks: Ranks, args: FitArguments) -> Fitted:
         if folder.finished():
             log.info(f"{folder.path} already holds this run, finished.")
         else:
-            _fit(args, data, folder, ranks)
+            with within_memory(args.model, args, ranks):
+                _fit(args, data, folder, ranks)
         return Fitted(folder.path, folder.metrics())
 
 
@@ -107,7 +110,7 @@ def _fit(args: FitArguments, data: Dataset, folder: FitFolder, ranks: Ranks) -> 
         # Matrices this small gain nothing from either, and FlexAttention must first be compiled.
         args = replace(args, bfloat16=bool(args.bfloat16), flex_attention=False)
     else:
-        encoder, model = Encoder(load_tokenizer(args.model)), load_model(args.model, "cpu")
+        encoder, model = Encoder(load_tokenizer(args.model)), load_for_training(args.model, args, ranks)
     usual_lr = 8e-3 if from_scratch else 1e-4 if args.lora_rank else 1e-5
     work = tokenise(
         episodes,

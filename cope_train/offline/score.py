@@ -11,6 +11,7 @@ from cope_data._util.files import StrPath
 from cope_data._util.progress import log, track
 from cope_data._util.results import Column, Result, Table, count
 from cope_data.dataset.loading import Dataset
+from cope_train.engine.memory import within_memory
 from cope_train.engine.models import context_length, load_tokenizer
 from cope_train.engine.ranks import Ranks
 from cope_train.engine.trainer import ModelRunner
@@ -91,11 +92,16 @@ class Score(Result):
 @takes(ScoreArguments)
 def score(args: ScoreArguments) -> Score:
     """Measure a model's forecast loss on a dataset, by kind and by how far ahead."""
-    data = Dataset(args.dataset)
+    data, ranks = Dataset(args.dataset), Ranks(alone=True)
+    with within_memory(args.model, args, ranks):
+        return _score(args, data, ranks)
+
+
+def _score(args: ScoreArguments, data: Dataset, ranks: Ranks) -> Score:
     split = args.split or ("validation" if "validation" in data.manifest.splits else "train")
     episodes = choose(data, split, args)
     encoder = Encoder(load_tokenizer(args.model))
-    runner = ModelRunner.frozen(args.model, args, Ranks(alone=True))
+    runner = ModelRunner.frozen(args.model, args, ranks)
     work = tokenise(episodes, data.manifest, encoder, args, context=context_length(runner.model))
 
     batches = []

@@ -15,7 +15,9 @@ from cope_data.episode import Episode
 from cope_data.forecast import Wording, choose_layout, layout_votes
 from cope_envs.evaluation.resuming import with_adaptations
 from cope_train.engine.checkpoint import Line
-from cope_train.engine.models import TINY, load_model, load_tokenizer
+from cope_train.engine.lora import load_for_training
+from cope_train.engine.memory import within_memory
+from cope_train.engine.models import TINY, load_tokenizer
 from cope_train.engine.ranks import Ranks
 from cope_train.engine.trainer import Trainer
 from cope_train.online import metrics, mixing
@@ -121,7 +123,8 @@ def run(recipe: Recipe, out: Path) -> RunLog:
             if folder.finished():
                 log.info(f"{folder.path} already holds this run, finished.")
             else:
-                _train(recipe, folder, curriculum, held_out)
+                with within_memory(recipe.model, recipe, ranks):
+                    _train(recipe, folder, curriculum, held_out)
     # FSDP ties a model into cycles, and a script's next run needs the device's memory.
     if ranks.device.type == "cuda":
         gc.collect()
@@ -139,15 +142,15 @@ def _train(
     encoder = Encoder(load_tokenizer(start))
     encoder.replies.check(tools=any(part.training_env.has_tools for part in recipe.by_env.values()))
     torch.manual_seed(recipe.seed)
-    trainer = Trainer(load_model(start, "cpu"), recipe, folder.ranks)
+    trainer = Trainer(load_for_training(start, recipe, folder.ranks), recipe, folder.ranks)
     updater = Updater(recipe, trainer, start)
     curriculum.window = folder.resume(trainer).window
     with ExitStack() as stack:
         if tiny_model.is_tiny(trainer.model):
             stack.enter_context(tiny_model.one_thread())
-        rollouts = stack.enter_context(
-            closing(Rollouts(recipe, start, trainer, encoder, folder.scratch / "vllm"))
-        )
+            gc.freeze()  # a full collection walks all that is imported, and takes about as long as its step
+            stack.callback(gc.unfreeze)
+        rollouts = stack.enter_context(closing(Rollouts(recipe, start, trainer, encoder)))
         send = stack.enter_context(tracking(recipe, folder))
         _Loop(recipe, folder, curriculum, held_out, encoder, rollouts, updater).run(trainer, send)
     folder.export(trainer, encoder.tokenizer, folder.model)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -19,9 +18,8 @@ from cope_envs.rollout.context import RequestContext
 from cope_envs.rollout.pool import RolloutPool
 from cope_envs.settings import Sampling
 from cope_envs.specs import EnvSpec, EpisodeSpec, text_env
-from cope_train.engine.checkpoint import writing_weights
-from cope_train.engine.models import context_length, load_for_inference
-from cope_train.engine.saving import plain_weights, save_plain
+from cope_train.engine.models import TINY, best_device, context_length, empty_model, load_for_inference
+from cope_train.engine.saving import plain_weights
 from cope_train.engine.trainer import Trainer
 from cope_train.online.curriculum import POLICY
 from cope_train.online.recipe import Recipe
@@ -79,23 +77,34 @@ def is_from(episode: Episode, env_label: str) -> bool:
 
 def check_sampler(recipe: Recipe) -> None:
     reply_parsing()
-    if recipe.sampler == "vllm":
-        from cope_train.samplers.vllm import check_engine
+    if recipe.sampler != "vllm":
+        return
+    from cope_train.samplers.vllm import check_engine
 
-        check_engine(recipe.vllm)
+    check_engine(recipe.vllm)
+    if spread := [key for key, value in recipe.vllm.items() if key.endswith("_parallel_size") and value != 1]:
+        raise InputError(
+            f"vllm.{spread[0]} must be 1: each device has an engine of its own. "
+            "To use more devices, start a process for each with torchrun or accelerate launch."
+        )
+    if best_device().type == "cpu" and recipe.model != TINY and _has_experts(recipe.model):
+        # It repacks their weights for its kernel only at the first load, and would sample nonsense.
+        raise InputError("On a CPU, vLLM cannot take new weights for experts. Set sampler to hf.")
+
+
+def _has_experts(model: str) -> bool:
+    return any("Experts" in type(module).__name__ for module in empty_model(model).modules())
 
 
 class Rollouts:
-    def __init__(self, recipe: Recipe, start: str, trainer: Trainer, encoder: Encoder, scratch: Path) -> None:
-        """`scratch` is a folder that all ranks can read, for vLLM's weights."""
-        self._recipe, self._trainer, self._ranks, self._scratch = recipe, trainer, trainer.ranks, scratch
-        self._tokenizer = encoder.tokenizer
+    def __init__(self, recipe: Recipe, start: str, trainer: Trainer, encoder: Encoder) -> None:
+        self._recipe, self._trainer, self._ranks = recipe, trainer, trainer.ranks
+        self._closing = ExitStack()
         self._sampling = Sampling(temperature=recipe.temperature, max_new_tokens=recipe.max_new_tokens)
-        self._dtype = torch.bfloat16 if trainer.bfloat16 else torch.float32
         context = context_length(trainer.model, recipe.max_episode_tokens)
         self._sampler: TransformersPolicy | VLLMPolicy
         if recipe.sampler == "vllm":
-            self._sampler = self._start_vllm(context)
+            self._sampler = self._start_vllm(start, context)
         else:
             # Ranks sample for different lengths of time, so none can wait on another's shards.
             model = trainer.model
@@ -104,10 +113,9 @@ class Rollouts:
             self._sampler = TransformersPolicy(
                 model, encoder, self._sampling, context=context, bfloat16=trainer.bfloat16
             )
-            self.sync_weights()
+        self.sync_weights()
         self.requests = RequestContext()
         """One for all pools, so that a request which a customer's server refuses is adapted only once."""
-        self._closing = ExitStack()
         self._pools = self._open((part.training_env for part in recipe.by_env.values()), self._closing)
 
     def sample(self, plans: Sequence[EpisodeSpec]) -> Gathered:
@@ -129,8 +137,7 @@ class Rollouts:
         """Give the sampler the trainer's present weights, and see that they work before they are saved."""
         model, sampler = self._trainer.model, self._sampler
         if not isinstance(sampler, TransformersPolicy):
-            self._write_for_vllm()
-            sampler.reload(self._scratch)
+            sampler.take_weights(model)
         elif sampler.model is not model:
             for name, weights in plain_weights(model):
                 sampler.model.get_parameter(name).detach().copy_(weights)
@@ -139,23 +146,18 @@ class Rollouts:
     def close(self) -> None:
         self._closing.close()
 
-    def _start_vllm(self, context: int | None) -> "VLLMPolicy":
+    def _start_vllm(self, start: str, context: int | None) -> "VLLMPolicy":
         from cope_train.samplers.vllm import VLLMPolicy
 
-        self._write_for_vllm()
-        engine: dict[str, Any] = {"dtype": self._dtype, "max_model_len": context}
-        if self._ranks.device.type == "cuda":  # it takes turns with the trainer on one device
-            engine |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.5}
-        engine |= self._recipe.vllm
-        # A head that is tied to the embeddings can keep a packed copy of them, which a reload leaves stale.
-        engine["hf_overrides"] = engine.get("hf_overrides", {}) | {"tie_word_embeddings": False}
-        return VLLMPolicy(str(self._scratch), self._sampling, **engine)
-
-    def _write_for_vllm(self) -> None:
-        with self._ranks.together(), writing_weights(self._scratch.parents[1]):
-            save_plain(self._trainer.model, self._scratch, self._ranks, self._dtype, untied=True)
-            if self._ranks.is_main:
-                self._tokenizer.save_pretrained(self._scratch)
+        engine = {
+            "load_format": "dummy",  # its weights come from the trainer
+            "dtype": torch.bfloat16 if self._trainer.bfloat16 else torch.float32,
+            "max_model_len": context,
+            "enable_sleep_mode": self._ranks.device.type == "cuda",  # it takes turns with the trainer
+        }
+        sampler = VLLMPolicy(start, self._sampling, **engine | self._recipe.vllm)
+        self._closing.callback(sampler.shut_down)
+        return sampler
 
     def _open(self, envs: Iterable[EnvSpec], stack: ExitStack) -> dict[str, RolloutPool]:
         pools, everything = {}, self._recipe.tasks * self._recipe.group

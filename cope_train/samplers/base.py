@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from cope_data.episode import Sample, Tool
 from cope_envs.policies.base import Reply
 from cope_envs.policies.batching import BatchedPolicy, Request
@@ -51,9 +53,10 @@ class Sampler(BatchedPolicy):
 
     def sample(self, requests: Sequence[Request]) -> list[Reply | None]:
         self._encoder.replies.check(tools=any(request.tools for request in requests))
-        prompts = [
-            self._encoder.template.render(each.messages, each.tools, to_reply=True) for each in requests
-        ]
+        # A group's episodes often have one history, which is then rendered once.
+        keys = [msgspec.json.encode((each.messages, each.tools)) for each in requests]
+        texts = {key: self._render(each) for key, each in dict(zip(keys, requests, strict=True)).items()}
+        prompts = [texts[key] for key in keys]
         jobs = {index: job for index, job in enumerate(map(self._job, prompts, requests)) if job.room > 0}
         samples = dict(zip(jobs, self.generate(list(jobs.values())) if jobs else [], strict=True))
         return [
@@ -61,8 +64,14 @@ class Sampler(BatchedPolicy):
             for index, request in enumerate(requests)
         ]
 
+    def _render(self, request: Request) -> str:
+        return self._encoder.template.render(request.messages, request.tools, to_reply=True)
+
+    def _encode(self, text: str, request: Request) -> list[int]:
+        return self._encoder.encode(text)
+
     def _job(self, text: str, request: Request) -> Job:
-        prompt, most = self._encoder.encode(text), self.sampling.max_new_tokens
+        prompt, most = self._encode(text, request), self.sampling.max_new_tokens
         room = most if self._context is None else min(most, self._context - len(prompt))
         return Job(prompt, room, request.rng.getrandbits(63))
 

@@ -1,18 +1,28 @@
 """The `hf:` policy: a transformers model, sampled in batches, with its cache kept from turn to turn."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from random import Random
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, PreTrainedModel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, PreTrainedModel
 
 from cope_data.episode import Sample
 from cope_envs.settings import Sampling
-from cope_train.engine.models import context_length, load_for_inference, load_tokenizer, mixed_precision
+from cope_train.engine.models import (
+    attention_for_any_length,
+    context_length,
+    load_for_inference,
+    load_tokenizer,
+    mixed_precision,
+)
 from cope_train.samplers.base import Job, Sampler
-from cope_train.samplers.prefill import CACHE_KEYWORD, Prefill, left_padded
+from cope_train.samplers.kv_cache import KeyValueCache
 from cope_train.tokenize.encoder import Encoder
+from cope_train.tree import attention
 
 
 class TransformersPolicy(Sampler):
@@ -32,7 +42,7 @@ class TransformersPolicy(Sampler):
             encoder, sampling, context_length(model, context), model.generation_config.eos_token_id
         )
         self.model, self._bfloat16 = model, bfloat16
-        self._prefill = Prefill(model) if Prefill.suits(model) else None
+        self._cache = KeyValueCache(model)
         # A config may ask for them, and the router's loss then fails on a mask that covers the cache too.
         routes = getattr(model.config.get_text_config(), "output_router_logits", False)
         self._options = {"output_router_logits": False} if routes else {}
@@ -44,56 +54,60 @@ class TransformersPolicy(Sampler):
         return cls(load_for_inference(name), encoder, sampling)
 
     def forget(self) -> None:
-        if self._prefill:
-            self._prefill.forget()
+        self._cache.forget()
 
     @torch.no_grad()
     def generate(self, jobs: Sequence[Job]) -> list[Sample]:
         drafts = [_Draft(job, self.stops) for job in jobs]
         self.model.eval()
-        with mixed_precision(self.model.device, self._bfloat16):
-            if self._prefill:
-                self._write_with_kept_cache(drafts, self._prefill)
+        with (
+            mixed_precision(self.model.device, self._bfloat16),
+            attention_for_any_length(),
+            attention.borrowed(self.model),
+        ):
+            if self._cache.suits():
+                # In inference mode, autocast would cast every weight again for each token.
+                with nullcontext() if self._bfloat16 else torch.inference_mode():
+                    self._write_with_kept_cache(drafts)
             else:
                 self._write_afresh(drafts)
         return [Sample(tuple(each.job.prompt), tuple(each.tokens), tuple(each.logprobs)) for each in drafts]
 
-    def _write_with_kept_cache(self, drafts: list["_Draft"], prefill: Prefill) -> None:
-        cache, seen = prefill.read([draft.job.prompt for draft in drafts])
-        seen = self._write_most(drafts, cache, seen)
-        prefill.remember(cache, seen, [draft.job.prompt + draft.tokens for draft in drafts])
-        # A few long replies must not cost a whole batch, so they go on in ever smaller ones.
-        while rows := [row for row, draft in enumerate(drafts) if not draft.done]:
-            drafts, cache = [drafts[row] for row in rows], prefill.rows_of(cache, rows)
-            seen = self._write_most(drafts, cache, seen[rows])
-
-    def _write_most(self, drafts: list["_Draft"], cache: Cache, seen: Tensor) -> Tensor:
-        """Until half the drafts are done. `seen` is the cache's mask, which is returned as it then is."""
-        device = self.model.device
-        tokens = torch.tensor([(draft.tokens or draft.job.prompt)[-1:] for draft in drafts], device=device)
-        seen = seen.to(device)
-        last_position = (self._context or 2**31) - 1  # a row that is done runs on with the others
-        while 2 * sum(draft.done for draft in drafts) < len(drafts):
-            positions = seen.sum(dim=1, keepdim=True).clamp(max=last_position)
-            seen = torch.cat([seen, seen.new_ones(len(drafts), 1)], dim=1)
-            inputs = {"attention_mask": seen, "position_ids": positions, CACHE_KEYWORD: cache} | self._options
-            tokens = self._choose(self.model(tokens, **inputs, use_cache=True).logits[:, -1], drafts)
-        return seen.cpu()
+    def _write_with_kept_cache(self, drafts: list["_Draft"]) -> None:
+        """Drafts share a row of the cache for as long as they have the same tokens."""
+        by_prompt: dict[tuple[int, ...], list[_Draft]] = defaultdict(list)
+        for draft in drafts:
+            by_prompt[tuple(draft.job.prompt)].append(draft)
+        groups = list(by_prompt.values())
+        rows, logits = self._cache.read([group[0].job.prompt for group in groups], most_rows=len(drafts))
+        while True:
+            self._choose(logits, groups)
+            going_on: dict[tuple[int, int], list[_Draft]] = defaultdict(list)
+            for row, group in zip(rows, groups, strict=True):
+                for draft in group:
+                    if not draft.done:
+                        going_on[row, draft.tokens[-1]].append(draft)
+            if not going_on:
+                return
+            groups, (rows, logits) = list(going_on.values()), self._cache.append(going_on)
 
     def _write_afresh(self, drafts: list["_Draft"]) -> None:
         """Through `generate`, which knows every kind of cache. It is left no token to take but ours."""
 
         def only_ours(tokens: Tensor, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, -torch.inf).scatter_(1, self._choose(logits, drafts), 0.0)
+            chosen = self._choose(logits, [[draft] for draft in drafts])
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
-        prompts, real = left_padded([draft.job.prompt for draft in drafts])
+        prompts = pad_sequence(
+            [torch.tensor(draft.job.prompt) for draft in drafts], True, -1, padding_side="left"
+        ).to(self.model.device)
         # Swapped rather than passed, since `generate` fills in whatever is unset from the model's own.
         own = self.model.generation_config
         self.model.generation_config = GenerationConfig(eos_token_id=self.stops, pad_token_id=self.stops[0])
         try:
             self.model.generate(
-                input_ids=prompts.to(self.model.device),
-                attention_mask=real.long().to(self.model.device),
+                input_ids=prompts.clamp(min=0),
+                attention_mask=(prompts >= 0).long(),
                 max_new_tokens=max(draft.job.room for draft in drafts),
                 logits_processor=[only_ours],
                 **self._options,
@@ -101,20 +115,23 @@ class TransformersPolicy(Sampler):
         finally:
             self.model.generation_config = own
 
-    def _choose(self, logits: Tensor, drafts: Sequence["_Draft"]) -> Tensor:
-        """Add a token to each draft. From `[rows, vocabulary]` to `[rows, 1]`."""
-        temperature = self.sampling.temperature
+    def _choose(self, logits: Tensor, groups: Sequence[list["_Draft"]]) -> Tensor:
+        """Add a token to each draft. From `[groups, vocabulary]` to `[groups, the largest's drafts]`."""
+        temperature, width = self.sampling.temperature, max(map(len, groups))
         logprobs = (logits.double() / (temperature or 1.0)).log_softmax(dim=-1)
         if temperature:
             cumulative = logprobs.exp().cumsum(dim=-1)
-            draws = cumulative.new_tensor([[1 - draft.rng.random()] for draft in drafts])
+            draws = cumulative.new_tensor(
+                [[1 - draft.rng.random() for draft in group] + [0] * (width - len(group)) for group in groups]
+            )
             chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
             chosen.clamp_(max=logits.shape[1] - 1)  # logits that are not finite are refused later
         else:
-            chosen = logprobs.argmax(dim=-1, keepdim=True)
+            chosen = logprobs.argmax(dim=-1, keepdim=True).expand(-1, width)
         scores = logprobs.gather(1, chosen).float()
-        for draft, [token], [logprob] in zip(drafts, chosen.tolist(), scores.tolist(), strict=True):
-            draft.add(token, logprob)
+        for group, tokens, own in zip(groups, chosen.tolist(), scores.tolist(), strict=True):
+            for draft, token, logprob in zip(group, tokens, own, strict=False):
+                draft.add(token, logprob)
         return chosen
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import regex
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from cope_data._util.errors import InputError
 from cope_data.episode import Message, Tool
@@ -28,7 +29,7 @@ class ChatTemplate:
             raise InputError(f"{self.name} has no chat template. Use a chat or instruct model.")
         self.source: str = source if isinstance(source, str) else "".join(source.values())
         self.channels = [family for family in CHANNELS if family.sign in self.source]
-        self._tokenizer = tokenizer
+        self._tokenizer, self._special = tokenizer, tokenizer.special_tokens_map
         self.adapter = Adapter(self._apply)
         answered = self.adapter.rendered([ASKED, ANSWERED])
         if PROBE not in answered:
@@ -49,6 +50,7 @@ class ChatTemplate:
         self.stops = set(filter(self._ends_turn, self.closings))
         """Those at which a sampler stops. gpt-oss ends a thought as it ends an earlier turn."""
         self._lead = self._find_lead(opening)
+        self._blank_ending = self.render([ASKED | {"content": _GAP}, ANSWERED], ()).rpartition(_GAP)[2]
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], *, to_reply: bool = False) -> str:
         """The conversation as text; with `to_reply`, up to where the model would start to write."""
@@ -79,8 +81,9 @@ class ChatTemplate:
             blanked = [ANSWERED if n in blanks else each for n, each in enumerate(turns)]
             return self.render([*prompt, *blanked], tools).split(_GAP)
 
-        text, places = "", []
-        parts = zip(parts_with(()), parts_with(range(0, len(turns), 2)), turns[::2], fillers, strict=True)
+        text, places, said = "", [], parts_with(())
+        blanks = self._blank_from(said, turns[0]) or parts_with(range(0, len(turns), 2))
+        parts = zip(said, blanks, turns[::2], fillers, strict=True)
         for number, (part, blank, reply, filler) in enumerate(parts):
             if not part.startswith(opening := self._before_blank(blank)):
                 # The turn fills in a thought that a blank leaves empty, or a call changes what follows it.
@@ -114,14 +117,24 @@ class ChatTemplate:
         return text, [(start, stop) for start, stop in _between(frames, text, len(opening)) if start < stop]
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], to_reply: bool = False) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            list(messages),
-            tools=list(tools) or None,
-            chat_template=_undated(self._tokenizer.get_chat_template(tools=list(tools) or None)),
-            add_generation_prompt=to_reply,
-            tokenize=False,
-        )
+        source = _undated(self._tokenizer.get_chat_template(tools=list(tools) or None))
+        options = {"tools": list(tools) or None, "documents": None, "add_generation_prompt": to_reply}
+        text: str
+        if messages and not tools and all(len(each) == 2 and each["content"] for each in messages):
+            # Only roles and words: transformers would change nothing, and take far longer than the template.
+            text = _compile_jinja_template(source).render(messages=list(messages), **options, **self._special)
+        else:
+            text = self._tokenizer.apply_chat_template(
+                list(messages), chat_template=source, tokenize=False, **options
+            )
         return text
+
+    def _blank_from(self, parts: Sequence[str], reply: Message) -> list[str] | None:
+        """Spares the second rendering where a lone reply of plain words stands just as a blank would."""
+        if len(parts) > 1 or reply.keys() != ANSWERED.keys():
+            return None
+        ending = self._blank_ending.replace(PROBE, reply["content"])
+        return [parts[0].removesuffix(ending) + self._blank_ending] if parts[0].endswith(ending) else None
 
     def _before_blank(self, text: str) -> str:
         return text.rpartition(PROBE)[0].removesuffix(self._lead)

@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -56,7 +56,7 @@ class Encoder:
         return ReplyReader(self.template, getattr(self.tokenizer, "response_template", None))
 
     def encode(self, text: str) -> list[int]:
-        return [token for piece in self._pieces(text) for token in piece.ids]
+        return list(chain.from_iterable(piece.ids for piece in self._pieces(text)))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Exactly: some tokenizers would by default take the space out of `cd .`."""

@@ -71,6 +71,9 @@ class ReplyReader:
         self._thought_start = regex.compile(
             "|".join(delimiter(each, "open") for each in thoughts), regex.DOTALL
         )
+        self._thought_start_at_end = regex.compile(
+            rf"(?:{self._thought_start.pattern})\s*", regex.DOTALL | regex.REVERSE
+        )
         markup = {f"markup{n}": _region(each.markup, "") for n, each in enumerate(template.channels)}
         starts = "|".join(dict.fromkeys(spelling.start for spelling in self._spellings))
         markers = [starts, *(delimiter(each, "close") for each in thoughts)]
@@ -81,26 +84,15 @@ class ReplyReader:
         self._fields["content"] = ({} if markup else own_fields.get("content", {})) | _TEXT
         self._fields["unread"] = {"open_pattern": f"(?={starts})", "transform": "{content}"} | _TEXT
         self._parser = cache(self._make_parser)
-        self._read_without_tools = lru_cache(4096)(partial(self._read, tools=()))  # short replies recur
+        self._read_without_tools = lru_cache(4096)(partial(self._read_all, tools=()))  # short replies recur
 
     def read(self, prompt: str, text: str, tools: Sequence[Tool], *, stopped: bool) -> Message:
         """The assistant message that `text` is, after `prompt`. It was cut off unless it `stopped`."""
-        text, *beyond = self._stop.split(text, maxsplit=1)  # a mark that is no single token stops no sampler
-        stopped = stopped or bool(beyond) or text.endswith(tuple(self._template.closings))
-        markers = (found for found in self._marker.finditer(text) if found[0])
-        if too_many := next(islice(markers, _MOST_MARKERS, None), None):
-            text, stopped = text[: too_many.start()], False
         opened = self._left_open(prompt)
         if tools:
-            message = self._read(opened, text, tools, stopped)
-        else:
-            message = deepcopy(self._read_without_tools(opened, text, stopped=stopped))
-        if opened and stopped and not read_action(message):
-            # A model that was fine-tuned on actions may skip the thought, and write an action alone.
-            unthinking = self._read("", text, tools, stopped)
-            if _is_action_alone(unthinking):
-                return unthinking
-        return message
+            return self._read_all(opened, text, tools, stopped)
+        message = self._read_without_tools(opened, text, stopped=stopped)
+        return deepcopy(message) if "tool_calls" in message else dict(message)
 
     def check(self, *, tools: bool) -> None:
         """Refuse a model whose chat template writes what would not be read back."""
@@ -110,10 +102,24 @@ class ReplyReader:
                 "its tokenizer a `response_template`, or serve it and use openai:MODEL."
             )
 
+    def _read_all(self, opened: str, text: str, tools: Sequence[Tool], stopped: bool) -> Message:
+        text, *beyond = self._stop.split(text, maxsplit=1)  # a mark that is no single token stops no sampler
+        stopped = stopped or bool(beyond) or text.endswith(tuple(self._template.closings))
+        markers = (found for found in self._marker.finditer(text) if found[0])
+        if too_many := next(islice(markers, _MOST_MARKERS, None), None):
+            text, stopped = text[: too_many.start()], False
+        message = self._read(opened, text, tools, stopped)
+        if opened and stopped and not read_action(message):
+            # A model that was fine-tuned on actions may skip the thought, and write an action alone.
+            unthinking = self._read("", text, tools, stopped)
+            if _is_action_alone(unthinking):
+                return unthinking
+        return message
+
     def _left_open(self, prompt: str) -> str:
         """The start of a thought, if the prompt ends with one."""
-        starts = self._thought_start.finditer(prompt, max(0, len(prompt) - 100))
-        return next((prompt[start.start() :] for start in starts if not prompt[start.end() :].strip()), "")
+        start = self._thought_start_at_end.match(prompt, max(0, len(prompt) - 100))
+        return str(start[0]) if start else ""
 
     def _read(self, opened: str, text: str, tools: Sequence[Tool], stopped: bool) -> Message:
         outline = self._parsing.parse_response(text, self._parser(None), prefix=opened)

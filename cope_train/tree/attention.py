@@ -6,7 +6,7 @@ its own. While a tree runs, it is given the tree's masks instead, so no family n
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -24,7 +24,10 @@ from cope_train.tree.prefix_tree import Tree
 REPLACEABLE = ("sdpa", "eager")
 _PREFIX = "cope_tree_"
 
-_TreeMask = list[blocks.Block] | BlockMask
+Attend = Callable[[Tensor, Tensor, Tensor, blocks.Softmax], Tensor]
+"""In place of a mask: from a layer's queries, keys and values to `[1, tokens, heads, head size]`."""
+
+_TreeMask = blocks.Mask | BlockMask | Attend
 _mask_for_window: ContextVar[Callable[[int | None], _TreeMask] | None] = ContextVar("masks", default=None)
 
 
@@ -72,11 +75,15 @@ def borrowed(model: PreTrainedModel) -> Iterator[Callable[[Tensor], Tensor]]:
             uninstall(decoder)
 
 
-@contextmanager
-def over(tree: Tree, *, with_flex: bool) -> Iterator[None]:
+def over(tree: Tree, *, with_flex: bool) -> AbstractContextManager[None]:
     """Inside, a model that has our attention takes its input to be this tree's nodes."""
-    make: Callable[[Tree, int], _TreeMask] = flex.block_mask if with_flex else blocks.split
-    token = _mask_for_window.set(cache(lambda window: make(tree, window or len(tree))))
+    make: Callable[[Tree, int], _TreeMask] = flex.block_mask if with_flex else blocks.Mask
+    return with_masks(lambda window: make(tree, window or len(tree)))
+
+
+@contextmanager
+def with_masks(for_window: Callable[[int | None], _TreeMask]) -> Iterator[None]:
+    token = _mask_for_window.set(cache(for_window))
     try:
         yield
     finally:
@@ -103,7 +110,7 @@ def _attend(
     attention_mask: _TreeMask | Tensor | None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(attention_mask, list | BlockMask):  # an ordinary call, such as one that generates
+    if attention_mask is None or isinstance(attention_mask, Tensor):  # an ordinary call
         return ordinary(module, query, key, value, attention_mask, **kwargs)
     # Under autocast, rotary embeddings leave queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
@@ -113,10 +120,12 @@ def _attend(
         softcap=kwargs.get("softcap"),
         sinks=kwargs.get("s_aux"),
     )
+    if callable(attention_mask):
+        return attention_mask(query, key, value, softmax), None
     if isinstance(attention_mask, BlockMask):
         output = flex.attend(query, key, value, attention_mask, softmax)
     else:
-        output = blocks.attend(query, key, value, attention_mask, softmax)
+        output = attention_mask.attend(query, key, value, softmax)
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -4,16 +4,18 @@ One mask over the whole tree would cost its size squared, though most pairs of t
 branches. So each block meets only the keys that it can see: its own, and the ancestors of its first token.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from cope_train.tree.prefix_tree import Tree
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 512
+_BLOCKS_THAT_SHARE = 4
 
 
 class Softmax(NamedTuple):
@@ -30,6 +32,26 @@ class Softmax(NamedTuple):
     def is_plain(self) -> bool:
         return self.softcap is None and self.sinks is None
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """All are `[rows, heads, tokens, size]`, but for the additive `mask`: `[..., queries, keys]`."""
+        rows, heads, queries, size = query.shape
+        if heads > key.shape[1]:  # heads that share keys are stacked, so that none needs a copy
+            query = query.reshape(rows, key.shape[1], -1, size)
+            mask = mask.tile(heads // key.shape[1], 1) if queries > 1 else mask
+        if self.is_plain:
+            output = scaled_dot_product_attention(query, key, value, mask, self.dropout, scale=self.scale)
+        else:
+            scores = (query @ key.mT).float() * self.scale
+            if self.softcap is not None:
+                scores = self.softcap * (scores / self.softcap).tanh()
+            scores = scores + mask
+            if self.sinks is not None:
+                sinks = self.sinks.repeat_interleave(queries).view(*scores.shape[1:3], 1)
+                scores = torch.cat([scores, sinks.expand(rows, -1, -1, -1)], dim=3)
+            weights = scores.softmax(dim=3)[..., : key.shape[2]].to(value.dtype)
+            output = torch.nn.functional.dropout(weights, self.dropout) @ value
+        return output.reshape(rows, heads, queries, -1)
+
 
 class Block(NamedTuple):
     queries: slice
@@ -38,81 +60,88 @@ class Block(NamedTuple):
     hidden: Tensor
     """`[queries, last keys]`. Every query sees the keys before those, which keeps the masks small."""
 
-    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Its queries, keys, values and mask. Heads that share keys are stacked, so none needs a copy."""
-        heads = key.shape[1]
-        mask = query.new_zeros(self.hidden.shape).masked_fill_(self.hidden, -torch.inf)
-        mask = pad(mask.repeat(query.shape[1] // heads, 1), (len(self.keys) - mask.shape[1], 0))
-        return (
-            self.stack(query, heads),
-            key.index_select(2, self.keys),
-            value.index_select(2, self.keys),
-            mask,
-        )
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        key, value = (_by_head(_by_node(states).index_select(0, self.keys)) for states in (key, value))
+        return query[:, :, self.queries], key, value
 
-    def stack(self, states: Tensor, heads: int) -> Tensor:
-        return states[:, :, self.queries].reshape(1, heads, -1, states.shape[3])
+    def mask(self, like: Tensor) -> Tensor:
+        """`[queries, keys]`, to add to the scores."""
+        mask = like.new_zeros(len(self.hidden), len(self.keys))
+        mask[:, self.seen_by_all :].masked_fill_(self.hidden, -torch.inf)
+        return mask
 
-    def unstack(self, states: Tensor) -> Tensor:
-        return states.reshape(1, -1, len(self.hidden), states.shape[3])
+    @property
+    def seen_by_all(self) -> int:
+        return len(self.keys) - self.hidden.shape[1]
 
 
-def split(tree: Tree, window: int) -> list[Block]:
+class Mask:
     """Token q sees token k when `k <= q < subtree_end[k]` and it lies fewer than `window` levels deeper."""
-    ends, depth = tree.subtree_end, tree.depth
-    horizon, slides = depth + window, window <= int(depth.max())
-    nodes = torch.arange(len(tree), device=ends.device)
-    blocks = []
-    start = 0
-    while start < len(tree):
-        ancestors = nodes[:start][ends[:start] > start]
-        # Larger blocks run faster, but half of a block's own square is wasted.
-        size = min(_LARGEST_BLOCK, max(_SMALLEST_BLOCK, min(len(ancestors), window) // 12))
-        queries = nodes[start : start + size, None]
-        seen_by_all = ends[ancestors] > queries[-1]
-        if slides:
-            shallowest, deepest = depth[queries].aminmax()
-            in_reach = horizon[ancestors] > shallowest
-            ancestors, seen_by_all = (
-                ancestors[in_reach],
-                (seen_by_all & (horizon[ancestors] > deepest))[in_reach],
-            )
-        doubtful = torch.cat([ancestors[~seen_by_all], queries[:, 0]])
-        hidden = (queries < doubtful) | (queries >= ends[doubtful])
-        if slides:
-            hidden |= depth[queries] >= horizon[doubtful]
-        blocks.append(
-            Block(slice(start, start + size), torch.cat([ancestors[seen_by_all], doubtful]), hidden)
+
+    def __init__(self, tree: Tree, window: int, nodes: Tensor | None = None) -> None:
+        """`nodes` are those that have a query, in order. By default all do."""
+        self.tree, self.window, self._nodes = tree, window, nodes
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        """All are `[1, heads, tokens, head size]`."""
+        if query.is_cpu and softmax.is_plain and not softmax.dropout and query.shape[3] == value.shape[3]:
+            output: Tensor = _OnCpu.apply(query, key, value, self._cpu_blocks, softmax.scale)  # type: ignore[no-untyped-call]
+            return output
+        # Recomputed in the backward pass: to keep every block's keys and mask would be quadratic.
+        inputs = query, key, value, softmax
+        return torch.cat(
+            [checkpoint(_one_block, each, *inputs, use_reentrant=False) for each in self._blocks], 2
         )
-        start += size
-    return blocks
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        ends, depth, window = self.tree.subtree_end, self.tree.depth, self.window
+        horizon, slides = depth + window, window <= int(depth.max())
+        every = torch.arange(len(ends), device=ends.device)
+        nodes = every if self._nodes is None else self._nodes
+        listed, blocks, start = nodes.tolist(), [], 0
+        while start < len(listed):
+            first = listed[start]
+            ancestors = (ends[:first] > first).nonzero()[:, 0]
+            # Larger blocks run faster, but each query sees few of the nodes that its block spans.
+            span = min(len(ancestors), window) // 4
+            size = min(_LARGEST_BLOCK, max(_SMALLEST_BLOCK, span * len(nodes) // len(ends)))
+            queries, last = nodes[start : start + size, None], listed[start : start + size][-1]
+            seen_by_all = ends[ancestors] > last
+            if slides:
+                shallowest, deepest = depth[queries].aminmax()
+                in_reach = horizon[ancestors] > shallowest
+                ancestors, seen_by_all = (
+                    ancestors[in_reach],
+                    (seen_by_all & (horizon[ancestors] > deepest))[in_reach],
+                )
+            doubtful = torch.cat([ancestors[~seen_by_all], every[first : last + 1]])
+            hidden = (queries < doubtful) | (queries >= ends[doubtful])
+            if slides:
+                hidden |= depth[queries] >= horizon[doubtful]
+            keys = torch.cat([ancestors[seen_by_all], doubtful])
+            blocks.append(Block(slice(start, start + size), keys, hidden))
+            start += size
+        return blocks
+
+    @cached_property
+    def _cpu_blocks(self) -> list[Block]:
+        """Keys that neighbouring blocks all see, such as a prompt's, move to one later block with no mask."""
+        blocks = []
+        for start in range(0, len(self._blocks), _BLOCKS_THAT_SHARE):
+            group = self._blocks[start : start + _BLOCKS_THAT_SHARE]
+            fewest = min(each.seen_by_all for each in group)
+            firsts = torch.stack([each.keys[:fewest] for each in group])
+            shared = int((firsts == firsts[0]).all(dim=0).cumprod(dim=0).sum())
+            blocks += [each._replace(keys=each.keys[shared:]) for each in group]
+            if shared:
+                queries = slice(group[0].queries.start, group[-1].queries.stop)
+                blocks.append(Block(queries, firsts[0, :shared], hidden=torch.empty(0, 0)))
+        return blocks
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], softmax: Softmax) -> Tensor:
-    """All are `[1, heads, tokens, head size]`."""
-    if query.is_cpu and softmax.is_plain and not softmax.dropout and query.shape[3] == value.shape[3]:
-        output: Tensor = _OnCpu.apply(query, key, value, blocks, softmax.scale)  # type: ignore[no-untyped-call]
-        return output
-    # Recomputed in the backward pass: to keep every block's keys and mask would be quadratic.
-    parts = [checkpoint(_one_block, query, key, value, each, softmax, use_reentrant=False) for each in blocks]
-    return torch.cat(parts, dim=2)
-
-
-def _one_block(query: Tensor, key: Tensor, value: Tensor, block: Block, softmax: Softmax) -> Tensor:
-    query, key, value, mask = block.inputs(query, key, value)
-    if softmax.is_plain:
-        return block.unstack(
-            scaled_dot_product_attention(query, key, value, mask, softmax.dropout, scale=softmax.scale)
-        )
-    scores = (query @ key.mT).float() * softmax.scale
-    if softmax.softcap is not None:
-        scores = softmax.softcap * (scores / softmax.softcap).tanh()
-    scores = scores + mask
-    if softmax.sinks is not None:
-        sinks = softmax.sinks.repeat_interleave(len(block.hidden)).view(*scores.shape[:3], 1)
-        scores = torch.cat([scores, sinks], dim=3)
-    weights = scores.softmax(dim=3)[..., : len(block.keys)].to(value.dtype)
-    return block.unstack(torch.nn.functional.dropout(weights, softmax.dropout) @ value)
+def _one_block(block: Block, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+    return softmax.attend(*block.inputs(query, key, value), block.mask(query))
 
 
 class _OnCpu(torch.autograd.Function):
@@ -123,30 +152,42 @@ class _OnCpu(torch.autograd.Function):
         context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float
     ) -> Tensor:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        outputs, sums = [], []
+        key, value = (_by_head(_by_node(states).contiguous()) for states in (key, value))
+        output = _by_head(query.new_empty(_by_node(query).shape))
+        sums = query.new_empty(query.shape[:3], dtype=torch.float32)  # of each query's weights, as logs
         for block in blocks:
-            *inputs, mask = block.inputs(query, key, value)
-            output, logsumexp = kernel(*inputs, attn_mask=mask, scale=scale)
-            outputs.append(block.unstack(output))
-            sums.append(logsumexp)
-        output = torch.cat(outputs, dim=2)
-        context.save_for_backward(query, key, value, output, *sums)
+            mask = block.mask(query) if block.hidden.numel() else None
+            part, part_sums = kernel(*block.inputs(query, key, value), attn_mask=mask, scale=scale)
+            if mask is None:  # its queries have met their other keys, so each part counts by its weights
+                earlier, earlier_sums = output[:, :, block.queries], sums[:, :, block.queries]
+                part = earlier.lerp(part, (part_sums - earlier_sums).sigmoid()[..., None].to(part.dtype))
+                part_sums = earlier_sums.logaddexp(part_sums)
+            output[:, :, block.queries], sums[:, :, block.queries] = part, part_sums
+        context.save_for_backward(query, key, value, output, sums)
         context.blocks, context.scale = blocks, scale
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        query, key, value, output, *sums = context.saved_tensors
-        of_query = torch.empty_like(query)
-        of_key, of_value = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
-        for block, logsumexp in zip(context.blocks, sums, strict=True):
-            *inputs, mask = block.inputs(query, key, value)
-            own_gradient, own_output = (block.stack(states, key.shape[1]) for states in (gradient, output))
-            parts = kernel(
-                own_gradient, *inputs, own_output, logsumexp, 0.0, False, attn_mask=mask, scale=context.scale
-            )
-            of_query[:, :, block.queries] = block.unstack(parts[0])
-            of_key.index_add_(2, block.keys, parts[1].float())
-            of_value.index_add_(2, block.keys, parts[2].float())
-        return of_query, of_key, of_value, None, None
+        query, key, value, output, sums = context.saved_tensors
+        of_query = torch.zeros_like(query)
+        of_key, of_value = (torch.zeros_like(_by_node(each), dtype=torch.float32) for each in (key, value))
+        for block in context.blocks:
+            mask = block.mask(query) if block.hidden.numel() else None
+            own_gradient, *results = (each[:, :, block.queries] for each in (gradient, output, sums))
+            inputs = own_gradient, *block.inputs(query, key, value), *results
+            parts = kernel(*inputs, 0.0, False, attn_mask=mask, scale=context.scale)
+            of_query[:, :, block.queries] += parts[0]
+            of_key.index_add_(0, block.keys, _by_node(parts[1]).float())
+            of_value.index_add_(0, block.keys, _by_node(parts[2]).float())
+        return of_query, _by_head(of_key), _by_head(of_value), None, None
+
+
+def _by_node(states: Tensor) -> Tensor:
+    """From `[1, heads, nodes, size]` to `[nodes, heads, size]`, whose rows are quickest to gather."""
+    return states[0].transpose(0, 1)
+
+
+def _by_head(states: Tensor) -> Tensor:
+    return states.transpose(0, 1)[None]

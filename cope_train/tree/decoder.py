@@ -16,19 +16,24 @@ from cope_train.tree.prefix_tree import Tree
 
 def decode(model: PreTrainedModel, tree: Tree, *, with_flex: bool = False, **options: Any) -> ModelOutput:
     """The output of the decoder, which must have our attention. Other keywords go to it."""
+    with attention.over(tree, with_flex=with_flex):
+        return decode_packed(model, tree.tokens, tree.depth, **options)
+
+
+def decode_packed(model: PreTrainedModel, tokens: Tensor, positions: Tensor, **options: Any) -> ModelOutput:
+    """Of tokens in one row, where our attention says which see which."""
     decoder = model.get_decoder()
     if "logits_to_keep" in inspect.signature(decoder.forward).parameters:
         # Given a count rather than a list, Gemma 4's decoder would slice the masks.
-        options["logits_to_keep"] = torch.arange(len(tree), device=tree.tokens.device)
-    with attention.over(tree, with_flex=with_flex):
-        return decoder(
-            input_ids=tree.tokens[None],
-            position_ids=tree.depth[None],
-            # Without a mask, transformers would search the positions for packed sequences.
-            attention_mask=torch.ones_like(tree.tokens[None]),
-            use_cache=False,
-            **options,
-        )
+        options["logits_to_keep"] = torch.arange(len(tokens), device=tokens.device)
+    return decoder(
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        # Without a mask, transformers would search the positions for packed sequences.
+        attention_mask=torch.ones_like(tokens[None]),
+        use_cache=False,
+        **options,
+    )
 
 
 def head_logits(model: PreTrainedModel, output_class: type[ModelOutput], states: Tensor) -> Tensor:

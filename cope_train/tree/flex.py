@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shapes
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from cope_train.tree.blocks import Softmax
@@ -65,4 +66,12 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)  # one kernel for all lengths
+    kernel: Callable[..., Any] = torch.compile(flex_attention, dynamic=True)
+
+    def for_any_length(*inputs: Tensor, **options: Any) -> Any:
+        # With duck shapes, a kernel first used on whole blocks would serve only those. Past the limit,
+        # which each precision and kind of layer counts toward, attention would silently become dense.
+        with shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=64):  # type: ignore[attr-defined]
+            return kernel(*inputs, **options)
+
+    return for_any_length

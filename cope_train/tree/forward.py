@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from cope_train.tree import last_layer
 from cope_train.tree.decoder import decode, head_logits
 from cope_train.tree.prefix_tree import Branch, MicroBatch, Tree, pack, pack_per_sample
 from cope_train.tree.router import RouterLoss
-from cope_train.tree.support import copy_decision, takes_tree
+from cope_train.tree.support import copy_decision, narrows, takes_tree
 
 _LOGITS_A_CHUNK = 1 << 25
 _LARGEST_WITHOUT_FLEX = 512  # it compiles other kernels for very short inputs
@@ -40,6 +41,8 @@ class Forward(torch.nn.Module):
         super().__init__()
         self.model = model
         self.per_sample = per_sample or not takes_tree(model)
+        self.narrows = not self.per_sample and narrows(model)
+        """Whether the last layer may be run only for the nodes that carry loss."""
         self._flex, self._router_loss = flex, RouterLoss.of(model)
 
     def for_copy(self, model: PreTrainedModel) -> "Forward":
@@ -67,8 +70,8 @@ class Forward(torch.nn.Module):
             output, logits = self._run_sequence(tree, keys // 2, options)
             scores = _pick(logits, temperatures, rows, tree.terms.target, entropy)
         else:
-            output = self._decode(tree, options)
-            scores = self._through_head(output, keys // 2, temperatures, rows, tree.terms.target, entropy)
+            output, states = self._states(tree, keys // 2, options)
+            scores = self._through_head(type(output), states, temperatures, rows, tree.terms.target, entropy)
         logprobs, entropies = scores[:, 0].clone(), scores[:, 1].clone()  # FSDP warns of views
         if router_loss and output.router_logits:
             return Scores(logprobs, entropies, router_loss(tree, output.router_logits))
@@ -85,25 +88,40 @@ class Forward(torch.nn.Module):
         output = self.model(**inputs)
         return output, output.logits[0, nodes]
 
+    def _states(self, tree: Tree, nodes: Tensor, options: dict[str, bool]) -> tuple[ModelOutput, Tensor]:
+        """The decoder's output, and its states at the nodes."""
+        # A router's loss counts every token of the last layer too.
+        may_narrow = self.narrows and not options and not self._takes_flex(tree)
+        if may_narrow and last_layer.should_narrow(self.model, tree, nodes):
+            with last_layer.only_for(self.model, nodes):
+                output = self._decode(tree, options)
+            return output, output.last_hidden_state[0]
+        output = self._decode(tree, options)
+        return output, output.last_hidden_state[0, nodes]
+
     def _decode(self, tree: Tree, options: dict[str, bool]) -> ModelOutput:
-        flex = self._flex and tree.tokens.is_cuda and len(tree) > _LARGEST_WITHOUT_FLEX
-        if flex and self.model.training:  # FlexAttention has no dropout
-            config = self.model.config.get_text_config()
-            flex = not any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
-        return decode(self.model, tree, with_flex=flex, **options)
+        return decode(self.model, tree, with_flex=self._takes_flex(tree), **options)
+
+    def _takes_flex(self, tree: Tree) -> bool:
+        """FlexAttention has no dropout, and no kernel for heads of under 16 numbers."""
+        if not (self._flex and tree.tokens.is_cuda and len(tree) > _LARGEST_WITHOUT_FLEX):
+            return False
+        config = self.model.config.get_text_config()
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        drops = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        return bool(head_size >= 16) and not (drops and self.model.training)
 
     def _through_head(
         self,
-        output: ModelOutput,
-        nodes: Tensor,
+        output_class: type[ModelOutput],
+        states: Tensor,
         temperatures: Tensor | None,
         rows: Tensor,
         targets: Tensor,
         entropy: bool,
     ) -> Tensor:
         """Where there are several chunks of logits, they are recomputed rather than kept."""
-        states, output_class = output.last_hidden_state[0, nodes], type(output)
-        size = max(1, _LOGITS_A_CHUNK // self.model.config.get_text_config().vocab_size)
+        size = max(1, logits_in_a_chunk(states.is_cuda) // self.model.config.get_text_config().vocab_size)
 
         def chunk(states: Tensor, start: int, terms: Tensor | slice) -> Tensor:
             own = None if temperatures is None else temperatures[start : start + size]
@@ -117,6 +135,11 @@ class Forward(torch.nn.Module):
             terms = rows // size == number
             scores[terms] = checkpoint(chunk, part, number * size, terms, use_reentrant=False)
         return scores
+
+
+def logits_in_a_chunk(on_gpu: bool) -> int:
+    """Each chunk makes a whole gradient for the head, so a GPU is given larger ones."""
+    return _LOGITS_A_CHUNK * (4 if on_gpu else 1)
 
 
 def _pick(

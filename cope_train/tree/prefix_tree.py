@@ -7,7 +7,7 @@ A tree is laid out depth first. A token's position is its depth, and token q see
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -50,7 +50,11 @@ class Branch(NamedTuple):
         return self.spans[-1].end
 
     def tokens(self) -> list[int]:
-        return list(chain.from_iterable(self.pieces))[: self.length]
+        tokens: list[int] = []
+        for piece in self.pieces:
+            tokens += piece
+        del tokens[self.length :]
+        return tokens
 
 
 class Terms(NamedTuple):
@@ -100,12 +104,11 @@ class Tree:
             tokens += inputs[shared:]
             depth += range(shared, len(inputs))
             subtree_end += [0] * (len(inputs) - shared)
-            whole = [*inputs, last]
             for span in branch.spans:
                 if span.start < 1:
                     raise ValueError("Nothing predicts a branch's first token, so it cannot carry loss.")
                 nodes += path[span.start - 1 : span.end - 1]
-                targets += whole[span.start : span.end]
+                targets += [*inputs[span.start : span.end], last][: span.end - span.start]
                 spans.append(span)
         leave(0)
 
@@ -139,11 +142,13 @@ def pack(branches: Iterable[Branch], max_tokens: int) -> list[MicroBatch]:
 
     # best[end]: for laid[:end], the tokens repeated, the trees, and where the last tree starts.
     best = [(0, 0, 0)]
-    for end in range(1, len(laid) + 1):
+    starting_at = []  # the same, if the last tree starts at each branch
+    for end, entry in enumerate(laid, 1):
+        starting_at.append((best[-1][0] + entry.shared, best[-1][1] + 1, end - 1))
         earliest = bisect_left(range(end), True, key=lambda first: size(first, end) <= max_tokens)
         if earliest == end:
             raise ValueError(f"A branch of {size(end - 1, end):,} tokens does not fit in {max_tokens:,}.")
-        best.append(min((best[i][0] + laid[i].shared, best[i][1] + 1, i) for i in range(earliest, end)))
+        best.append(min(starting_at[earliest:]))
     cuts = [len(laid)]
     while cuts[-1]:
         cuts.append(best[cuts[-1]][2])
@@ -160,9 +165,14 @@ def pack_per_sample(branches: Iterable[Branch]) -> list[MicroBatch]:
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     """How many items two sequences of one type share at their start."""
     # Comparing slices runs in C, so a few comparisons beat one loop in Python.
-    return bisect_left(
-        range(min(len(first), len(second))), True, key=lambda i: first[: i + 1] != second[: i + 1]
-    )
+    shared, at_most = 0, min(len(first), len(second))
+    while shared < at_most:
+        middle = (shared + at_most + 1) // 2
+        if first[shared:middle] == second[shared:middle]:
+            shared = middle
+        else:
+            at_most = middle - 1
+    return shared
 
 
 class _Laid(NamedTuple):
@@ -176,7 +186,7 @@ class _Laid(NamedTuple):
 
 def _depth_first(branches: Iterable[Branch]) -> list[_Laid]:
     """Sorted sequences are the leaves of their prefix tree in depth-first order."""
-    split = ((tokens[:-1], tokens[-1], branch) for branch in branches for tokens in [branch.tokens()])
+    split = ((tokens, tokens.pop(), branch) for branch in branches for tokens in [branch.tokens()])
     laid: list[_Laid] = []
     for inputs, last, branch in sorted(split, key=lambda entry: entry[0]):
         laid.append(_Laid(branch, inputs, last, common_prefix(laid[-1].inputs, inputs) if laid else 0))

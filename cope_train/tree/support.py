@@ -1,9 +1,9 @@
 """Whether a model can take a prefix tree. It is decided once, and the same way in every precision."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from cope_data._util.progress import log
-from cope_train.tree import attention
+from cope_train.tree import attention, last_layer
 from cope_train.tree.decoder import decode, head_logits
 from cope_train.tree.prefix_tree import Branch, Span, Tree
 
@@ -19,16 +19,20 @@ _TOLERANCE = 1e-4  # a share of the logits' spread
 _HALF = (torch.bfloat16, torch.float16)
 
 _decided: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
+_narrowing: WeakSet[PreTrainedModel] = WeakSet()
 
 
 def takes_tree(model: PreTrainedModel) -> bool:
     """If so, the model now has our attention. If not, it is unchanged, and the first call logs why."""
     if model not in _decided:
-        obstacle = _known_obstacle(model) or _trial_obstacle(model)
+        obstacle = _known_obstacle(model) or _trial_obstacle(model, narrowed=False)
+        if not obstacle and not _trial_obstacle(model, narrowed=True):
+            _narrowing.add(model)
         _decided[model] = obstacle is None
         if obstacle:
             log.warning(
-                f"This model cannot take a prefix tree ({obstacle}), so each row gets a pass of its own."
+                f"This model cannot take a prefix tree ({obstacle}), so each row gets a pass of its own, "
+                "and the hf sampler keeps no cache between turns."
             )
     # Its owner may have given it another attention since.
     if not _decided[model] or attention.own_implementation(model.get_decoder()) not in attention.REPLACEABLE:
@@ -37,9 +41,16 @@ def takes_tree(model: PreTrainedModel) -> bool:
     return True
 
 
+def narrows(model: PreTrainedModel) -> bool:
+    """Whether `takes_tree` found that its last layer can be run for some nodes alone."""
+    return model in _narrowing
+
+
 def copy_decision(original: PreTrainedModel, copy: PreTrainedModel) -> None:
     if original in _decided:
         _decided[copy] = _decided[original]
+    if narrows(original):
+        _narrowing.add(copy)
 
 
 def _known_obstacle(model: PreTrainedModel) -> str | None:
@@ -60,11 +71,11 @@ def _known_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _trial_obstacle(model: PreTrainedModel) -> str | None:
+def _trial_obstacle(model: PreTrainedModel, narrowed: bool) -> str | None:
     try:
         with torch.no_grad(), _evaluating(model), _in_float32(model.device):
             # Even float32's rounding can send a token to another expert, but hardly in two trials.
-            agrees = any(_trial_error(model, first_token) <= _TOLERANCE for first_token in (5, 9))
+            agrees = any(_trial_error(model, first, narrowed) <= _TOLERANCE for first in (5, 9))
     except torch.OutOfMemoryError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -72,8 +83,8 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     return None if agrees else "a trial tree gave other numbers than its sequences"
 
 
-def _trial_error(model: PreTrainedModel, first_token: int) -> float:
-    """How far a tree of two branches is from the model's own logits for them."""
+def _trial_error(model: PreTrainedModel, first_token: int, narrowed: bool) -> float:
+    """How far a tree of two branches is from the model's own logits, with its last layer narrowed or not."""
     stem, branch = 3, 7
     tokens = (first_token + torch.arange(stem + 2 * branch)) % model.config.get_text_config().vocab_size
     rows = sorted(tokens[:stem].tolist() + part.tolist() for part in tokens[stem:].split(branch))
@@ -82,8 +93,11 @@ def _trial_error(model: PreTrainedModel, first_token: int) -> float:
     own = model(input_ids=inputs, use_cache=False).logits.flatten(0, 1)
     attention.install(model.get_decoder())
     try:
-        output = decode(model, tree)
-        ours = head_logits(model, type(output), output.last_hidden_state[0, tree.terms.node])
+        nodes, places = tree.terms.node.sort()  # the stem's are there twice
+        with last_layer.only_for(model, nodes) if narrowed else nullcontext():
+            output = decode(model, tree)
+        states = output.last_hidden_state[0, places.argsort() if narrowed else tree.terms.node]
+        ours = head_logits(model, type(output), states)
     finally:
         attention.uninstall(model.get_decoder())
     usable = own > torch.finfo(torch.float16).min  # some families rule tokens out

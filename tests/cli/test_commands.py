@@ -14,7 +14,7 @@ import pytest
 import cope_data
 import cope_envs
 import cope_train
-from cope_cli.commands import app
+from cope_cli.commands import load_commands
 from cope_cli.main import main
 from tests.logs import record, six_tasks, write_log
 
@@ -176,11 +176,17 @@ def test_every_public_function_shows_and_explains_each_of_its_arguments(package)
         assert all(each.annotation not in (each.empty, Any) for each in parameters), function.__name__
 
 
+def test_help_may_stand_before_a_command():
+    program = "from cope_cli.main import main; main(['--help', 'build'])"  # with no command imported yet
+    assert "cope build --out" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
 def test_the_overview_lists_every_command_in_its_own_words_and_imports_nothing():
     program = "import sys; from cope_cli.main import main; main(['--help']); sys.exit('rich' in sys.modules)"
     printed = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
     listed = dict(re.findall(r"^  (\w+) +(.*)", printed, re.M))
+    app = load_commands()
     assert set(listed) == {name for name in app if not name.startswith("-")}
     assert [name for name, words in listed.items() if not app[name].help.startswith(words)] == []

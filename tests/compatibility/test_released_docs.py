@@ -15,7 +15,7 @@ import gymnasium as gym
 import pytest
 
 import cope_envs
-from cope_cli.commands import app
+from cope_cli.commands import load_commands
 from cope_cli.main import main
 from cope_data.logs import formats
 from cope_envs import specs
@@ -71,7 +71,7 @@ def test_its_commands_parse():
     lines = commands("".join(PAGES.values()))
     assert len(lines) > 20
     for words in lines:
-        app.parse_args(words, exit_on_error=False)
+        load_commands().parse_args(words, exit_on_error=False)
 
 
 def test_its_commands_play_an_env_of_ones_own(tmp_path, monkeypatch):
@@ -88,7 +88,8 @@ def test_its_recipe_loads():
 
 def test_its_flags_parameters_and_recipe_keys_are_all_there():
     for command, flags in NAMES["flags"].items():
-        known = {name for argument in app[command].assemble_argument_collection() for name in argument.names}
+        arguments = load_commands()[command].assemble_argument_collection()
+        known = {name for argument in arguments for name in argument.names}
         assert set(flags.split()) <= known, command
     for name, parameters in NAMES["parameters"].items():
         positional, _, keywords = (part.split() for part in parameters.partition("*"))

@@ -3,6 +3,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cope_data import InputError, Store
 from cope_train import fit, train
+from cope_train.online.recipe_files import load_recipe
 
 SMALL = {"steps": 1, "tasks": 2, "eval.tasks": 2, "warm_start.steps": 2}
 
@@ -26,6 +27,11 @@ def test_it_learns_from_generated_tasks_and_is_measured_on_official_ones(run):
         assert {each.task_id.rpartition("/")[0] for each in Store(taught)} == {"generated/valid_train"}
     assert ["/trial_" in each.task_id for each in Store(run / "evaluations" / "step-1")] == [True, True]
     assert AutoModelForCausalLM.from_pretrained(run / "model").config.num_hidden_layers == 3
+
+
+def test_it_trains_on_rejected_actions_too(run):
+    rejected = [turn for each in Store(run / "episodes") for turn in each.turns if not turn.valid]
+    assert any(map(load_recipe("alfworld-tiny", {}).admits, rejected))
 
 
 def test_a_name_is_one_token_and_no_text_is_lost(run):

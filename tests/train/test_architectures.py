@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma2PreTrainedModel
 
 from cope_train.engine.lora import prepare
+from cope_train.engine.models import load_model
 from cope_train.tree import blocks, forward
 from cope_train.tree.forward import Forward
 from cope_train.tree.prefix_tree import Branch, Span, Tree
@@ -34,6 +35,7 @@ def test_loss_and_gradients_are_those_of_the_models_own_eager_forward(family, ca
     expected = with_gradients(eager, own_loss(eager))
     runner = Forward(model)
     assert runner.per_sample == (family in OBSTACLES)
+    assert runner.narrows == (family not in {*OBSTACLES, "gpt2"})  # GPT-2 reshapes its output as its input
     assert OBSTACLES.get(family, "") in caplog.text
     assert_same(with_gradients(model, our_loss(runner)), expected)
     with torch.no_grad():  # ordinary calls work as before
@@ -51,6 +53,18 @@ def test_packing_and_gradient_checkpointing_change_nothing(family):
     assert model.model.layers[0].gradient_checkpointing
     for runner in runners:
         assert_same(with_gradients(model, our_loss(runner, max_tokens=40)), expected)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_the_last_layer_works_only_on_the_nodes_with_loss(lora_rank):
+    model, rows = make("llama").train(), []
+    runner = Forward(model)
+    prepare(model, lora_rank, gradient_checkpointing=False)
+    expected = with_gradients(model, own_loss(model))
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda module, args, output: rows.append(output.shape[1]))
+    assert_same(with_gradients(model, our_loss(runner)), expected)
+    assert rows == [62, 20]
 
 
 def test_each_turn_of_a_row_gets_the_router_loss_of_the_row_up_to_there():
@@ -142,3 +156,11 @@ def test_a_model_is_tried_once_and_its_reference_model_never(fault, caplog):
     assert Forward(model).per_sample == first.for_copy(reference).per_sample == bool(fault)
     assert not calls
     assert caplog.text.count("cannot take a prefix tree") == bool(fault)
+
+
+def test_a_loaded_model_keeps_its_cap_on_attention(tmp_path, monkeypatch):
+    monkeypatch.setattr(Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in transformers 5.17
+    (eager := make("gemma2", "eager")).save_pretrained(tmp_path)
+    model = load_model(tmp_path)
+    torch.testing.assert_close(own_loss(model), own_loss(eager))
+    assert not Forward(model).per_sample

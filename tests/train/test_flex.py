@@ -69,10 +69,11 @@ def test_the_compiled_kernel_gives_the_same_states_on_a_cpu(family, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `-m gpu`")
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 def test_on_a_gpu_the_gradient_is_the_same_and_new_lengths_compile_nothing(family):
-    model = make(family, head_dim=16).cuda()
+    model = make(family, "eager", head_dim=16).cuda()
+    assert not Forward(model).per_sample
 
     def gradient(branches, **how):
         model.zero_grad()

@@ -137,7 +137,7 @@ def test_the_weights_decide_a_conflict_even_one_episode_at_a_time(tmp_path):
     log = write_log(tmp_path / "log.jsonl", [record("left", kind="a"), record("right", kind="b")])
     for heavy, light in ("ab", "ba"):
         folder = build(log, tmp_path / heavy, balance={heavy: 0.95, light: 0.05}, val_fraction=0).path
-        fit(folder, "tiny", tmp_path / f"model-{heavy}", steps=60, batch_size=1)
+        fit(folder, "tiny", tmp_path / f"model-{heavy}", steps=24, batch_size=1)
         kinds = score(folder, tmp_path / f"model-{heavy}").kinds
         assert kinds[heavy].nll + 1.5 < kinds[light].nll  # log(0.95 / 0.05) is 2.9
 

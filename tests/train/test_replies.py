@@ -177,7 +177,7 @@ def unreadable_calls(tmp_path):
 
 
 def test_train_refuses_unreadable_calls_before_it_loads_weights(unreadable_calls, tmp_path):
-    small = {"model": unreadable_calls, "sampler": "hf", "eval.every": 0}
+    small = {"model": unreadable_calls, "sampler": "hf", "eval.every": 0, "check_memory": False}
     with pytest.raises(InputError, match="a tool call as 'RUN"):
         cope_train.train("tau2", tmp_path / "run", env_settings={"customer": "scripted"}, **small)
     with pytest.raises(InputError, match="Cannot load"):

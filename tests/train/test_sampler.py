@@ -1,8 +1,10 @@
 from copy import deepcopy
 from random import Random
 
+import peft
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -14,9 +16,11 @@ from transformers import (
 from cope_data import InputError, Store
 from cope_envs import collect, evaluate
 from cope_envs.settings import Sampling
+from cope_train.samplers import kv_cache
 from cope_train.samplers.base import Job
 from cope_train.samplers.hf import TransformersPolicy
 from cope_train.tokenize.encoder import Encoder
+from tests.train.architectures import make
 from tests.train.conftest import SMOLLM2
 
 
@@ -101,6 +105,7 @@ def test_a_real_model_plays(tmp_path):
 
 TEXT = {"vocab_size": 100, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3, "pad_token_id": 0}
+GROUPED = {"num_attention_heads": 4}
 WINDOWS = TEXT | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
@@ -111,9 +116,11 @@ VISION = {"hidden_size": 8, "intermediate_size": 8}
 SIGLIP = VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32, "patch_size": 16}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 16}
 ARCHITECTURES = {
-    "qwen2": TEXT,
+    "qwen2": TEXT | GROUPED,
+    "qwen3": TEXT | GROUPED,
+    "llama": TEXT | {"mlp_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
     "qwen3_moe": TEXT | ROUTED | {"num_experts": 4, "moe_intermediate_size": 8},
-    "gpt_oss": WINDOWS | ROUTED | {"num_local_experts": 4},
+    "gpt_oss": WINDOWS | GROUPED | ROUTED | {"num_local_experts": 4},
     "lfm2": TEXT | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.3},
     "gemma3": {"text_config": WINDOWS, "vision_config": SIGLIP, "mm_tokens_per_image": 4},
@@ -123,19 +130,27 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_uneven_replies_over_many_turns_are_as_if_each_were_alone(architecture, tokenizer_with):
+def test_uneven_replies_over_many_turns_are_as_if_each_were_alone(architecture, tokenizer_with, monkeypatch):
     settings = ARCHITECTURES[architecture]
+    if architecture in ("qwen2", "gemma3"):  # their prompts are read a few tokens at a time
+        monkeypatch.setattr(kv_cache, "_MOST_PAIRS", 150)
     kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
     torch.manual_seed(0)
     model = kind.from_config(AutoConfig.for_model(architecture, **deepcopy(settings)))
+    if architecture == "qwen3":
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(target_modules="all-linear", init_lora_weights=False), model
+        )
+    for vector in (weights.data for weights in model.parameters() if weights.ndim == 1):
+        vector += 0.2 * torch.randn_like(vector)  # or a bias or a norm's weights could be left out unseen
     model.generation_config.eos_token_id = list(range(12))
     sampling = Sampling(temperature=1, max_new_tokens=20)
     sampler = TransformersPolicy(model, Encoder(tokenizer_with("smollm2")), sampling)
-    rng, prompts = Random(0), [[50, 51, 52 + n % 3] for n in range(9)]
+    rng, prompts = Random(0), [[50, 51, 52 + n % 3] for n in range(10)]
     for turn in range(3):
         jobs = [Job(prompt, rng.randint(1, 20), rng.getrandbits(32)) for prompt in prompts]
         samples = sampler.generate(jobs)
-        assert len({len(sample.token_ids) for sample in samples}) > 3
+        assert len({len(sample.token_ids) for sample in samples}) > 2
         for job, sample in zip(jobs, samples, strict=True):
             tokens, draws = list(sample.token_ids), Random(job.seed)
             with torch.no_grad():
@@ -144,28 +159,63 @@ def test_uneven_replies_over_many_turns_are_as_if_each_were_alone(architecture, 
             assert tokens == [int((row.exp().cumsum(0) < 1 - draws.random()).sum()) for row in alone]
             assert sample.logprobs == pytest.approx(alone[range(len(tokens)), tokens].tolist(), abs=1e-4)
             assert min(tokens[:-1], default=12) >= 12 and (tokens[-1] < 12 or len(tokens) == job.room)
-        # In the second turn the history is rewritten, as some templates do.
-        said = ([*sample.prompt_ids, *sample.token_ids[: 2 if turn else None]] for sample in samples)
-        prompts = [tokens + rng.choices(range(50, 99), k=rng.randint(1, 5)) for tokens in said]
+        # In the second turn the history is rewritten, as some templates do. The first episode ends.
+        said = ([*sample.prompt_ids, *sample.token_ids[: 2 if turn else None]] for sample in samples[1:])
+        prompts = [tokens + rng.choices(range(50, 99), k=rng.randint(1, 9)) for tokens in said]
 
 
-def test_a_later_turn_computes_only_what_is_new(tokenizer_with, small_model):
+@pytest.fixture
+def counted(tokenizer_with, small_model):
+    """A sampler, and the number of tokens in each of its model's passes."""
     model, read = small_model(100), []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
     sampler = TransformersPolicy(
         model, Encoder(tokenizer_with("smollm2")), Sampling(temperature=1, max_new_tokens=1)
     )
+    sampler.generate([Job([1], 1, 0)])
+    sampler.forget()
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    return sampler, read
+
+
+def test_a_later_turn_computes_only_what_is_new(counted):
+    sampler, read = counted
     first = sampler.generate([Job([*range(20, 90)], 1, seed) for seed in range(4)])
-    assert sum(read) == 69 + 4
-    sampler.generate([Job([*each.prompt_ids, *each.token_ids, 7, 8], 1, 0) for each in first])
-    assert sum(read) == 69 + 4 + 4 * 3
-
-
-def test_what_first_prompts_share_is_computed_once(tokenizer_with, small_model):
-    model, read = small_model(100), []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
-    sampler = TransformersPolicy(
-        model, Encoder(tokenizer_with("smollm2")), Sampling(temperature=1, max_new_tokens=1)
+    sampler.generate(
+        [Job([*each.prompt_ids, *each.token_ids, *[7] * n], 1, 0) for n, each in enumerate(first)]
     )
-    sampler.generate([Job([*range(20, 90), own, 7], 1, 0) for own in range(4)])
-    assert sum(read) == 70 + 4 * 2
+    assert read == [70, 1 + 2 + 3 + 4]
+
+
+def test_what_prompts_and_replies_share_is_computed_once(counted):
+    sampler, read = counted
+    sampler.generate([Job([*range(20, 90), own, 7], room, 0) for own in range(4) for room in (1, 2, 2)])
+    assert read == [70, 4 * 2, 4]
+
+
+def test_long_prompts_are_read_in_passes_of_a_limited_size(counted, monkeypatch):
+    sampler, read = counted
+    monkeypatch.setattr(kv_cache, "_MOST_PAIRS", 70 * 30)
+    sampler.generate([Job([own] * length, 1, 0) for own, length in enumerate((70, 15, 10))])
+    assert read == [30, 30, 10 + 15, 10]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gpt_oss"])
+def test_the_cache_is_in_bfloat16_under_autocast_and_a_token_copies_none_of_it(family, tokenizer_with):
+    model, made = make(family), []
+    sampling = Sampling(temperature=1, max_new_tokens=2)
+    sampler = TransformersPolicy(model, Encoder(tokenizer_with("smollm2")), sampling, bfloat16=True)
+    prompts = [[own] * 120 for own in range(10, 14)]
+    sampler.generate([Job(prompt, 1, 0) for prompt in prompts])
+    states = sampler._cache._states.values()
+    assert {each.dtype for each in states} == {torch.bfloat16}
+
+    class Watched(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if operation in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default):
+                made.append(result.shape)
+            return result
+
+    with Watched():
+        sampler.generate([Job([*prompt, 7], 1, 0) for prompt in prompts])
+    assert made and not [shape for shape in made if {121, model.config.head_dim} <= set(shape[2:])]

@@ -9,6 +9,7 @@ import pytest
 from cope_data import InputError, build
 from cope_data.actions import read_action
 from cope_train import show
+from cope_train.tokenize.chat_template import ChatTemplate
 from tests.train.families import AWKWARD, FOLDER, TOOLS, Parrot, says, tokenizer_for
 
 PAGE = (Path(__file__).parents[2] / "docs/chat-templates.md").read_text(encoding="utf-8")
@@ -75,3 +76,11 @@ def test_the_loss_falls_on_the_target_which_played_back_is_that_action(name, row
 def test_the_table_names_no_template_that_is_not_there():
     named = [each for row in ROWS for each in re.findall("`(.*?)`", row[0])]
     assert named and all(any(fnmatch(name, each) for name in TEMPLATES) for each in named)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "gemma4"])
+@pytest.mark.parametrize("to_reply", [False, True])
+def test_plain_words_are_rendered_as_transformers_renders_them(name, to_reply):
+    tokenizer, chat = tokenizer_for(name), [OPENING[0], OPENING[2], MESSAGE, says("user", " Thanks.\n")]
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=to_reply, tokenize=False)
+    assert ChatTemplate(tokenizer).render(chat, (), to_reply=to_reply) == expected

@@ -65,6 +65,16 @@ def test_a_call_is_spelled_by_the_template_or_else_as_text(template, spelled, to
     assert '"share"' in tokenizer.decode(branch.tokens()[: branch.spans[0].start])  # from a schema
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "gemma", "gptoss"])
+def test_one_rendering_finds_a_reply_where_two_do(template, monkeypatch):
+    template = ChatTemplate(tokenizer_for(template))
+    texts = ["go\n<end>", " end ", "hm</think>go", "<think>\nhm\n</think>\n\ngo"]
+    replies = [*(says("assistant", text) for text in texts), says("assistant", "go", reasoning_content="hm")]
+    found = [template.locate([user("Hi.")], [reply], ()) for reply in replies]
+    monkeypatch.setattr(template, "_blank_from", lambda *_: None)
+    assert found == [template.locate([user("Hi.")], [reply], ()) for reply in replies]
+
+
 def test_each_line_of_a_list_is_a_span(tokenizer_with, dataset_in):
     tokenizer = tokenizer_with("qwen3")
     _, _, branch = forecasts(dataset_in["list"], tokenizer)[-2]

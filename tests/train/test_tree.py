@@ -3,9 +3,11 @@ import sys
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cope_train.tree import blocks
 from cope_train.tree.prefix_tree import Branch, Span, Tree, pack, pack_per_sample
 
 
@@ -60,6 +62,25 @@ def test_per_sample_trees_are_plain_sequences(branches):
     assert all(Tree.of(batch.branches).depth.tolist() == list(range(batch.tokens)) for batch in batches)
 
 
+@pytest.mark.parametrize("window", [9, 1000])
+@pytest.mark.parametrize("for_loss_alone", [False, True])
+def test_blocks_give_the_attention_and_gradients_of_one_dense_mask(window, for_loss_alone, monkeypatch):
+    monkeypatch.setattr(blocks, "_SMALLEST_BLOCK", 2)
+    rows = [[1] * 20 + [episode] * steps + [9] * 6 for episode in (2, 3) for steps in (3, 8, 14)]
+    tree = Tree.of(Branch([row], [Span(len(row) - 4, len(row), 1.0)]) for row in rows)
+    keys = torch.arange(len(tree))
+    nodes = tree.terms.node.sort().values if for_loss_alone else keys
+    sees = (keys <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end)
+    sees &= tree.depth[nodes, None] < tree.depth + window
+    torch.manual_seed(0)
+    shapes = [(4, len(nodes)), (2, len(tree)), (2, len(tree))]
+    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in shapes]
+    dense = torch.nn.functional.scaled_dot_product_attention(*inputs, sees, scale=0.5, enable_gqa=True)
+    ours = blocks.Mask(tree, window, nodes).attend(*inputs, blocks.Softmax(0.5))
+    found, expected = ((each, *torch.autograd.grad(each.sin().sum(), inputs)) for each in (ours, dense))
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_batch_is_cut_between_episodes_rather_than_inside_one():
     episodes = [
         Branch([[first] * 10 + [fork, 0, 0]], [Span(11, 13, 1.0)]) for first in (1, 2) for fork in (5, 6, 7)
@@ -76,6 +97,6 @@ def test_the_tree_and_the_losses_need_torch_alone():
     absent = ["polars", "pyarrow", "gymnasium", "transformers", "msgspec"]
     needed = "cope_train.tree.prefix_tree, cope_train.tree.blocks, cope_train.losses"
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {needed}"
-    # The forward pass needs transformers too, but still nothing for tables or environments.
-    program += "; del sys.modules['transformers']; import cope_train.tree.forward"
+    # The forward pass and its checks need transformers too, but still nothing for tables or environments.
+    program += "; del sys.modules['transformers']; import scripts.gpu_checks.__main__"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -12,6 +12,7 @@ from cope_data import build, export, import_logs, read_episodes
 from cope_data.dataset.loading import Dataset
 from cope_train import fit, show
 from cope_train.engine.models import without_progress_bars
+from scripts import bench_fit
 from tests.logs import agent, record, six_tasks, write_log
 
 TOOLS = [
@@ -99,6 +100,12 @@ def test_exported_messages_train_with_loss_on_the_agents_turns(store, model, tmp
     assert all(call in calls for call in SPELLED[1:]) and all(action in words for action in WORDS)
     assert "seen" not in calls + words
     assert "\n".join(map(json.dumps, TOOLS)) in decode(batch["input_ids"][0])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_benchmark_finds_the_same_targets_and_loss_as_trl(env_settings, capsys):
+    bench_fit.main(data_dir=env_settings("alfworld")["data_dir"], episodes=1, policy="expert")
+    assert "× as fast, on" in capsys.readouterr().out
 
 
 def test_our_trainer_takes_a_resampled_dataset(model_folder, tmp_path):

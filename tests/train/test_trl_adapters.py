@@ -24,6 +24,7 @@ from cope_train.online.recipe_files import load_recipe
 from cope_train.tiny.warm_start import make_warm_start
 from cope_train.tokenize.adapting import calling
 from cope_train.tokenize.encoder import Encoder
+from scripts import bench_step
 from tests.train.gradients import assert_same, flat, our_forecast_gradient
 from tests.train.processes import on_two_ranks
 from tests.train.toy import ENV
@@ -232,3 +233,10 @@ def test_grpo_trainer_improves_the_tiny_model_on_helpdesk(tmp_path):
     )
     logging.info("%r\n%r", before, after)
     assert after.overall.success_rate > before.overall.success_rate + 0.05
+
+
+def test_the_benchmark_of_a_step_times_both_sides(toy_model, capsys):
+    bench_step.main("helpdesk", model=toy_model, steps=2, tasks=1, max_steps=1)
+    ours, theirs, ratio = capsys.readouterr().out.splitlines()[-3:]
+    assert "sampling 8 turns" in ours and "sampling 8 turns" in theirs
+    assert float(ratio.partition("×")[0]) > 0

@@ -9,7 +9,6 @@ from cope_data._util.errors import InputError
 from cope_data.episode import Message, Tool
 from cope_envs.policies.base import Reply
 from cope_envs.policies.batching import Request
-from cope_train.samplers.base import Job
 from cope_train.samplers.hf import TransformersPolicy
 from cope_train.tokenize.adapting import ANSWERED, ASKED
 from cope_train.tokenize.chat_template import ChatTemplate
@@ -34,17 +33,20 @@ class AppendingPolicy(TransformersPolicy):
                 self._last[request.rng] = len(request.messages), tokens
         return replies
 
-    def _job(self, text: str, request: Request) -> Job:
+    def _render(self, request: Request) -> str:
+        """In a later turn, only the text from the mark that ends the last reply."""
         if request.rng not in self._last:
-            return super()._job(text, request)
-        (reply_at, tokens), encode = self._last[request.rng], self._encoder.encode
-        end_mark, answer = after_reply(self._encoder.template, request.messages, reply_at, request.tools)
-        mark = encode(end_mark)
+            return super()._render(request)
+        reply_at, _ = self._last[request.rng]
+        return "".join(after_reply(self._encoder.template, request.messages, reply_at, request.tools))
+
+    def _encode(self, text: str, request: Request) -> list[int]:
+        if request.rng not in self._last:
+            return super()._encode(text, request)
+        (_, tokens), encode = self._last[request.rng], self._encoder.encode
+        mark = encode(max(filter(text.startswith, self._encoder.template.closings), key=len))
         is_closed = list(tokens[-len(mark) :]) == mark  # or it was cut off, or stopped at another token
-        prompt = [*tokens, *encode(end_mark + answer)[len(mark) if is_closed else 0 :]]
-        most = self.sampling.max_new_tokens
-        room = most if self._context is None else min(most, self._context - len(prompt))
-        return Job(prompt, room, request.rng.getrandbits(63))
+        return [*tokens, *encode(text)[len(mark) if is_closed else 0 :]]
 
 
 def check_template(template: ChatTemplate) -> None:

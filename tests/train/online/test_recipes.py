@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import fields
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from cope_data._util.arguments import field_docs
 from cope_train import train
 from cope_train.online.recipe import TABLES
 from cope_train.online.recipe_files import load_recipe
+from tests.train.architectures import make
 
 PUBLISHED = {
     # size, tasks, group, mini-batch, turns, evaluation's turns, tokens a turn and an episode, KL, steps
@@ -123,3 +125,13 @@ def test_the_command_refuses_a_typo_without_importing_torch():
         "assert main('train helpdesk --out x --set stepz=1'.split()) == 2; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_what_vllm_cannot_do_is_refused_before_any_weights_are_read(toy_recipe, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cope_train.samplers.vllm", Mock())  # as if vLLM were installed
+    with pytest.raises(InputError, match=r"vllm\.tensor_parallel_size must be 1"):
+        train(toy_recipe, tmp_path / "run", sampler="vllm", vllm={"tensor_parallel_size": 2})
+    make("qwen3_moe").config.save_pretrained(tmp_path / "experts")
+    with pytest.raises(InputError, match="cannot take new weights for experts"):
+        train(toy_recipe, tmp_path / "run", sampler="vllm", model=str(tmp_path / "experts"))
+    assert not (tmp_path / "run").exists()

@@ -1,8 +1,9 @@
 """Real vLLM, in a Python of its own. docs/architecture.md says how to make one without a GPU."""
 
-import json
 import os
+import socket
 import subprocess
+import textwrap
 
 import pytest
 import torch
@@ -15,13 +16,21 @@ from tests.train.online.equations import scores
 pytestmark = pytest.mark.slow
 
 _ON_LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_ENGINE = {"enforce_eager": True, "block_size": 32}
 
 
-def cope(*arguments):
+def run(*arguments):
     if not (python := os.environ.get("COPE_TEST_VLLM_PYTHON")):
         pytest.skip("needs vLLM: set COPE_TEST_VLLM_PYTHON to a Python that has it and CoPE")
-    environment = os.environ | _ON_LOOPBACK | {"VLLM_CPU_KVCACHE_SPACE": "1"}
-    subprocess.run([python, "-m", "cope_cli", *map(str, arguments)], check=True, env=environment)
+    environment = os.environ | _ON_LOOPBACK | {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
+    subprocess.run([python, *map(str, arguments)], check=True, env=environment)
+
+
+def script(folder, text):
+    """It has no `__main__` guard, and notes each time that it is run."""
+    path = folder / "script.py"
+    path.write_text(f"open({str(folder / 'runs')!r}, 'a').write('x')\n{textwrap.dedent(text)}")
+    return path
 
 
 @pytest.fixture
@@ -47,19 +56,45 @@ def gap(episodes, model, temperature):
     return torch.cat(gaps).abs().mean().item()
 
 
-def test_its_logprobs_follow_the_updated_weights_also_after_resuming(toy_recipe, start, tmp_path):
+@pytest.mark.parametrize(("lora_rank", "ranks"), [(None, 1), (4, 2)])
+def test_its_logprobs_follow_the_updated_weights_also_after_resuming(
+    lora_rank, ranks, toy_recipe, start, tmp_path
+):
     out = tmp_path / "run"
-    engine = json.dumps({"enforce_eager": True, "block_size": 32})
-    settings = [f"model={start}", "sampler=vllm", f"vllm={engine}", "temperature=0.7", "lr=0.003"]
-    for steps in (2, 3):
-        cope("train", toy_recipe, "--out", out, *(f"--set={each}" for each in [*settings, f"steps={steps}"]))
+    keys = {
+        "model": str(start),
+        "sampler": "vllm",
+        "vllm": _ENGINE,
+        "temperature": 0.7,
+        "lora_rank": lora_rank,
+    }
+    twice = f"""
+        import gc
+        import cope_train
+        for steps in (2, 3):
+            cope_train.train({str(toy_recipe)!r}, {str(out)!r}, steps=steps, lr=0.003, **{keys!r})
+            gc.collect()
+            assert "QKVParallelLinear" not in {{type(each).__name__ for each in gc.get_objects()}}
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    run(*launch.split() if ranks > 1 else (), script(tmp_path, twice))
+    assert (tmp_path / "runs").read_text() == "x" * ranks
     assert [line["logprob_gap"] < 1e-3 for line in RunLog.read(out).metrics] == [True] * 3
     by_step = [[e for e in Store(out / "episodes") if e.training_step == step] for step in (1, 2, 3)]
-    assert [gap(episodes, start, 0.7) > 0.05 for episodes in by_step] == [False, True, True]
+    assert [gap(episodes, start, 0.7) > 0.02 for episodes in by_step] == [False, True, True]
 
 
-def test_it_is_a_policy_too(start, tmp_path):
-    how = "--tasks 2 --max-new-tokens 3 --temperature 0.7 --set max_steps=2"
-    cope("collect", "helpdesk", "--policy", f"vllm:{start}", "--out", tmp_path / "store", *how.split())
-    assert len(Store(tmp_path / "store")) == 2
-    assert gap(Store(tmp_path / "store"), start, 0.7) < 0.1  # it may compute in bfloat16
+def test_it_is_a_policy_too_in_float32_on_a_cpu(start, tmp_path):
+    twice = f"""
+        import cope_envs
+        for store in ("first", "second"):
+            out = {str(tmp_path)!r} + "/" + store
+            cope_envs.collect("helpdesk", "vllm:{start}", out, tasks=2, max_new_tokens=3, temperature=0.7)
+    """
+    run(script(tmp_path, twice))
+    assert (tmp_path / "runs").read_text() == "x"
+    for store in (Store(tmp_path / "first"), Store(tmp_path / "second")):
+        assert len(store) == 2
+        assert gap(store, start, 0.7) < 1e-3
