@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import ModelOutput
 
+from cope_train.engine.models import attention_for_any_length
 from cope_train.online.objective import online_loss
-from cope_train.online.recipe import LossSettings
 from cope_train.tree.forward import Forward
 from cope_train.tree.prefix_tree import MicroBatch, Span, Terms, Tree, pack_per_sample
 from scripts.bench_update.workloads import Trajectory
@@ -19,7 +20,10 @@ from scripts.bench_update.workloads import Trajectory
 WAYS = ("grpo", "grpo-tree", "per-sample", "tree")
 """GRPO alone and CoPE, each as separate sequences and as a prefix tree."""
 
-_LOSS = LossSettings(kl_coef=0, entropy_coef=0)
+# In place of `LossSettings`, whose module needs polars and gymnasium.
+_LOSS: Any = SimpleNamespace(
+    clip=0.2, importance_cap=None, kl_coef=0, entropy_coef=0, auxiliary_coefs={"forecast": 0.01}
+)
 
 
 class _Packed(Forward):
@@ -42,9 +46,9 @@ class _Packed(Forward):
 
 def _attend_apart(module: Any, *inputs: Tensor, lengths: list[int], **kwargs: Any) -> tuple[Tensor, None]:
     sequences = zip(*(each.split(lengths, dim=2) for each in inputs[:3]), strict=True)
-    return torch.cat(
-        [sdpa_attention_forward(module, *each, None, **kwargs)[0] for each in sequences], 1
-    ), None
+    with attention_for_any_length():
+        outputs = [sdpa_attention_forward(module, *each, None, **kwargs)[0] for each in sequences]
+    return torch.cat(outputs, 1), None
 
 
 AttentionInterface.register("packed", _attend_apart)
@@ -54,6 +58,7 @@ def runner(way: str, model: PreTrainedModel) -> Forward:
     model.set_attn_implementation("sdpa")
     forward = Forward(model, flex=True) if way.endswith("tree") else _Packed(model)
     assert not forward.per_sample
+    forward.narrows = False  # the few layers that are timed stand for all of a deep model's
     return forward
 
 

@@ -33,11 +33,11 @@ class Shape(NamedTuple):
     request: int
     target: int
 
-    def group(self) -> list[Trajectory]:
+    def group(self, vocabulary: int = 40_000) -> list[Trajectory]:
         rng = random.Random(0)
 
         def text(length: int) -> list[int]:
-            return rng.choices(range(40_000), k=length)
+            return rng.choices(range(vocabulary), k=length)
 
         prompt, request, group = text(self.prompt), text(self.request), []
         for number in range(self.episodes):
