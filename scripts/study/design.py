@@ -1,10 +1,9 @@
-"""The study's design: its arms, budgets, seeds and measures. `run.py` plays it, and `draw.py` reports it.
+"""The study's design: its arms, budgets, tuning and seeds. `run.py` plays it, and `draw.py` reports it.
 
-No arm is tuned. Within a setting all have one learning rate, one start for each seed, and as many episodes.
-The code was developed on seed 200 and the training tasks.
+Within a setting all arms have the same start for each seed, and as many episodes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ _OURS: Keys = {
     "balance": "tasks",
     "skip_rejected": True,
     "auxiliary": "forecast",
-    "auxiliary_coef": 0.1,
     "layout": "list",
     "reduction": "paper",
 }
@@ -45,6 +43,30 @@ ARMS: dict[str, Keys] = {
 START = "start"
 """In place of an arm: the model that they start from."""
 
+TUNED = {
+    "no-forecast": "lr",
+    "usual": "lr",
+    "grpo": "lr",
+    "self-train": "auxiliary_coef",
+    "cope": "auxiliary_coef",
+    "cope-tokens": "auxiliary_coef",
+}
+"""Each main arm tries the three values of one key, on the tuning seeds and the validation tasks."""
+BASED_ON = {
+    "self-train": "no-forecast",
+    **dict.fromkeys(("uniform", "no-weights", "keep-rejected", "tokens"), "self-train"),
+    "usual-tokens": "usual",
+    **dict.fromkeys(("cope", "cope-tokens"), "grpo"),
+    **dict.fromkeys(("cope-adaptive", "cope-rejected", "cope-rejected-turns"), "cope"),
+}
+"""An arm takes its other values from this one, so that the two differ in one thing."""
+
+
+def choose(successes: dict[float, float]) -> float:
+    """The value that did best, if it beat the first by over 2 points, which is about a standard error."""
+    first, best = next(iter(successes)), max(successes, key=successes.__getitem__)
+    return best if successes[best] - successes[first] > 0.02 else first
+
 
 class Setting(NamedTuple):
     recipe: str
@@ -52,50 +74,69 @@ class Setting(NamedTuple):
     keys: Keys
     episodes: int
     """In each step."""
+    grid: Mapping[str, tuple[float, ...]]
+    tuning_seeds: tuple[int, ...]
+    """With none, each arm takes the grid's first values."""
     seeds: tuple[int, ...]
-    test: Keys
-    """How each final model is played, once."""
-    one_start: bool = False
-    """All seeds share the starting model of seed 0."""
+    play: Keys
+    """How a trained model is played, once."""
+    splits: tuple[str, str] = ("validation", "test")
+    """For tuning, and for the final runs."""
+    start_seed: int | None = None
+    """Of a starting model that all seeds share."""
 
 
-_TEST = {"temperature": 1, "max_new_tokens": 16, "concurrency": 250, "env_settings": {"split": "test"}}
-_UNSEEN = _TEST | {"temperature": 0, "max_new_tokens": 12, "env_settings": {"split": "valid_unseen"}}
-_TINY, _SEEDS = {"steps": 30, "lr": 5e-4}, (20, 21, 22, 23, 24)
+_PLAY = {"temperature": 1, "max_new_tokens": 16, "concurrency": 250}
+_COEFS = (0.1, 0.01, 0.001)
+_GRID = {"lr": (5e-4, 1e-3, 2.5e-4), "auxiliary_coef": _COEFS}
+_SEEDS = (*range(20, 25), *range(40, 45))  # five, and five more to see whether their results repeat
 SETTINGS = {
-    "half-taught": Setting("helpdesk", partial(starts.helpdesk, 200), _TINY, 128, _SEEDS, _TEST),
-    "weak": Setting("helpdesk", partial(starts.helpdesk, 130), _TINY, 64, _SEEDS, _TEST),
+    "half-taught": Setting(
+        "helpdesk", partial(starts.helpdesk, 200), {"steps": 30}, 128, _GRID, (300,), _SEEDS, _PLAY
+    ),
+    "weak": Setting(
+        "helpdesk", partial(starts.helpdesk, 130), {"steps": 30}, 64, _GRID, (300, 301), _SEEDS, _PLAY
+    ),
     "alfworld": Setting(
         "alfworld-tiny",
         starts.alfworld,
-        {"steps": 12, "lr": 2e-4, "task_pool": 600, "env_settings.max_steps": 30},
-        32,
-        _SEEDS[:3],
-        _UNSEEN,
-        one_start=True,
+        {"steps": 12, "task_pool": 600, "env_settings.max_steps": 30},
+        episodes=32,
+        grid={"lr": (2e-4, 6e-4, 7e-5), "auxiliary_coef": _COEFS},
+        tuning_seeds=(300,),
+        seeds=(30, 31, 32),
+        play=_PLAY | {"temperature": 0, "max_new_tokens": 12},
+        splits=("valid_seen", "valid_unseen"),
+        start_seed=0,
     ),
     "smollm2": Setting(
-        "helpdesk", starts.smollm2, {"steps": 4, "lr": 5e-5}, 16, _SEEDS[:1], _TEST | {"tasks": 60}
+        "helpdesk",
+        starts.smollm2,
+        {"steps": 8},
+        episodes=16,
+        grid={"lr": (2e-5,)},
+        tuning_seeds=(),
+        seeds=(30, 31, 32),
+        play=_PLAY | {"tasks": 120},
+        start_seed=20,
     ),
 }
 
-ORDER = (
-    ("half-taught", (START, "self-train", "uniform", "grpo", "cope")),
-    ("weak", (START, "self-train", "usual", "no-weights", "keep-rejected", "no-forecast")),
-    ("alfworld", (START, "self-train", "grpo", "cope", "no-forecast")),
-    ("smollm2", (START, "no-forecast", "usual")),
-    ("half-taught", ("cope-tokens",)),
-    ("weak", ("cope-rejected", "cope-rejected-turns")),
-    ("weak", ("usual-tokens", "tokens", "uniform")),
-    ("half-taught", ("no-forecast", "cope-adaptive")),
-    ("alfworld", ("usual",)),
-)
-"""The most important first. Each line runs on all of its seeds before the next begins."""
+_REMEDIES = ("no-forecast", "keep-rejected", "no-weights", "uniform", "tokens")
+_LAYOUTS = ("cope-rejected", "cope-rejected-turns")
+PLAYED = {
+    "half-taught": ("self-train", "no-forecast", "uniform", "grpo", "cope", "cope-tokens", "cope-adaptive"),
+    "weak": ("self-train", "usual", *_REMEDIES, "usual-tokens", "grpo", "cope", *_LAYOUTS),
+    "alfworld": ("grpo", "cope", "self-train", "usual", *_REMEDIES, "cope-tokens"),
+    "smollm2": ("no-forecast", "usual"),
+}
+DIAGNOSES = {"alfworld": [("cope-rejected", {"lr": 2e-4, "auxiliary_coef": coef}) for coef in _COEFS[:2]]}
+"""More runs on the tuning seeds. They choose nothing."""
 
 COMPARISONS = (
-    *(("self-train", arm) for arm in ("usual", "grpo", "cope")),
-    *(("self-train", arm) for arm in ("uniform", "no-weights", "keep-rejected", "no-forecast", "tokens")),
+    *(("self-train", arm) for arm in ("usual", "grpo", "cope", *_REMEDIES)),
     ("no-forecast", "usual"),
+    ("usual", "grpo"),
     ("usual", "usual-tokens"),
     ("cope", "grpo"),
     ("cope", "cope-tokens"),

@@ -1,6 +1,6 @@
 """Turn the study's runs into its tables and its plot.
 
-python -m scripts.study.draw runs/study   # first remakes the two CSV files in docs/results from the runs
+python -m scripts.study.draw runs/study   # first remakes the CSV files in docs/results from the runs
 python -m scripts.study.draw              # from those files alone
 """
 
@@ -11,13 +11,13 @@ from pathlib import Path
 import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from scipy.stats import sem, t
 
 from scripts.study import design
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
 
-_T_975 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
-"""Student's t, by the number of seeds."""
+_LABELS = ("setting", "arm", "tuning", "lr", "auxiliary_coef", "seed")
 _PLOTTED = {
     "weak": ("self-train", "usual", "no-weights", "keep-rejected"),
     "half-taught": ("self-train", "uniform", "grpo", "cope"),
@@ -30,9 +30,12 @@ def gather(folder: Path) -> None:
         {"setting": row["setting"], "arm": row["arm"]} | point
         for row in rows
         for point in row.pop("curves", [])
+        if not row["tuning"]
     ]
-    seeds = pl.DataFrame(rows, infer_schema_length=None).sort("setting", "arm", "seed")
-    seeds.write_csv(RESULTS / "seeds.csv", float_precision=4)
+    runs = pl.DataFrame(rows, infer_schema_length=None)
+    runs = runs.select(*_LABELS, pl.exclude(_LABELS).round(4)).sort(_LABELS)
+    for name, tuning in (("seeds", False), ("tuning", True)):
+        runs.filter(tuning=tuning).drop("tuning").write_csv(RESULTS / f"{name}.csv")
     curves = pl.DataFrame(points, infer_schema_length=None).group_by("setting", "arm", "step").mean()
     curves.sort("setting", "arm", "step").write_csv(RESULTS / "curves.csv", float_precision=3)
 
@@ -41,13 +44,13 @@ def paired(seeds: pl.DataFrame, arm: str, other: str, measure: str) -> str:
     """The mean difference in points, with its 95% t interval over seeds."""
     both = seeds.filter(arm=arm).join(seeds.filter(arm=other), on="seed")
     gaps = (100 * (both[measure] - both[f"{measure}_right"])).drop_nulls().to_numpy()
-    margin = f" ± {_T_975[len(gaps)] * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
+    margin = f" ± {t.ppf(0.975, len(gaps) - 1) * sem(gaps):.1f}" if len(gaps) > 1 else ""
     return f"{gaps.mean():+.1f}{margin}".replace("-", "−") if len(gaps) else ""
 
 
 def print_tables(everything: pl.DataFrame) -> None:
     for (setting,), seeds in everything.partition_by("setting", as_dict=True).items():
-        measures = [name for name in seeds.columns[3:] if seeds[name].count() and name != "cpu_seconds"]
+        measures = [each.name for each in seeds.select(pl.exclude(*_LABELS, "cpu_seconds")) if each.count()]
         print(f"\n{setting}\n\n| arm | seeds | CPU s | {' | '.join(measures)} |")
         means = seeds.group_by("arm", maintain_order=True).agg(pl.len(), pl.mean("cpu_seconds", *measures))
         for arm, count, seconds, *shares in means.rows():

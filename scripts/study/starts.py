@@ -17,7 +17,7 @@ def helpdesk(steps: int, folder: Path, layout: str, seed: int) -> Path:
 def alfworld(folder: Path, layout: str, seed: int) -> Path:
     """A quarter of the recipe's steps, whose model leaves little to learn, and with forecasts."""
     keys = {"warm_start.steps": 600, "warm_start.forecast_coef": 1, "layout": layout, "seed": seed}
-    return make_warm_start(load_recipe("alfworld-tiny", keys), folder)
+    return make_warm_start(load_recipe("alfworld-tiny", keys | {"skip_rejected": True}), folder)
 
 
 def smollm2(folder: Path, layout: str, seed: int) -> Path:
