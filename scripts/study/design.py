@@ -94,6 +94,10 @@ SETTINGS = {
     "half-taught": Setting(
         "helpdesk", partial(starts.helpdesk, 200), {"steps": 30}, 128, _GRID, (300,), _SEEDS, _PLAY
     ),
+    # Added once the above had missed its target: the length of the `helpdesk` recipe, and nothing tuned anew.
+    "half-taught-60": Setting(
+        "helpdesk", partial(starts.helpdesk, 200), {"steps": 60}, 128, _GRID, (), tuple(range(50, 60)), _PLAY
+    ),
     "weak": Setting(
         "helpdesk", partial(starts.helpdesk, 130), {"steps": 30}, 64, _GRID, (300, 301), _SEEDS, _PLAY
     ),
@@ -126,6 +130,7 @@ _REMEDIES = ("no-forecast", "keep-rejected", "no-weights", "uniform", "tokens")
 _LAYOUTS = ("cope-rejected", "cope-rejected-turns")
 PLAYED = {
     "half-taught": ("self-train", "no-forecast", "uniform", "grpo", "cope", "cope-tokens", "cope-adaptive"),
+    "half-taught-60": ("self-train", "uniform", "grpo"),
     "weak": ("self-train", "usual", *_REMEDIES, "usual-tokens", "grpo", "cope", *_LAYOUTS),
     "alfworld": ("grpo", "cope", "self-train", "usual", *_REMEDIES, "cope-tokens"),
     "smollm2": ("no-forecast", "usual"),

@@ -1,6 +1,6 @@
 """Play the study in `design.py`: tune each arm, then run it on the final seeds. Rerunning resumes.
 
-python -m scripts.study.run runs/study half-taught weak alfworld smollm2
+python -m scripts.study.run runs/study half-taught half-taught-60 weak alfworld smollm2
 """
 
 import argparse
