@@ -23,8 +23,8 @@ class RecordReader:
     """They are joined later, so a reward that is unclear does no harm."""
     brief: bool
     """A failure at a named task may lack the turns after its first."""
-    briefer: bool = False
-    """And the messages too, unless it has an id, for which they tell whether it is a duplicate."""
+    trims_messages: bool = False
+    """It may lack their messages too, unless it has an id: then they tell whether it is a duplicate."""
     found: set[str] = field(default_factory=set)
     """Those of `named` that some record had."""
     first_fields: list[str] = field(default_factory=list)
@@ -42,7 +42,8 @@ class RecordReader:
             if not self.has_outcomes:
                 raise
             return read_episode(fields | {"success": None, "reward": None}, None)
-        if self.briefer and episode.success is False and episode.task_id and episode.turns and not episode.id:
+        is_failure = episode.success is False and episode.task_id and episode.turns
+        if self.trims_messages and is_failure and not episode.id:
             first = episode.turns[0]
             return replace(episode, messages=episode.messages[: first.message + 1], turns=(first,))
         return episode

@@ -93,7 +93,7 @@ class Source:
         reading, ledger, spellings = self._reading(report, workers), Ledger(), kinds.Spellings()
         self._last_reading = reading
         is_alone = len(self._found.parts) == 1 and (store is None or not store.files())
-        reading.reader.briefer = self._brief and is_alone
+        reading.reader.trims_messages = self._brief and is_alone
         if store is not None:
             imports = self._imports_to(store)
             for stored in store:

@@ -31,6 +31,8 @@ class Connections:
     def __init__(self, url: URL, key: str, headers: Mapping[str, str]) -> None:
         self._url, self._headers = url.with_user(None), headers
         login = (url.user or "", url.password or "")
+        if ":" in login[0]:
+            raise InputError("The user name in the server's address has a colon, which HTTP cannot send.")
         self._authorization = aiohttp.encode_basic_auth(*login) if any(login) else f"Bearer {key}"
         self._session: aiohttp.ClientSession | None = None
 

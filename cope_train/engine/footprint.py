@@ -15,6 +15,7 @@ from cope_train.tree.forward import logits_in_a_chunk
 _SAVED = 1.3  # activations kept for the backward pass, over the inputs and outputs of a layer's matrices
 _IN_FLIGHT = 0.5  # the same for those that live only while a layer runs, forward or backward
 _VLLM_WORKSPACE = 3e9  # its activations and CUDA graphs, and the margin that it is told to leave
+_FUSED = (".qkv_proj.weight", ".c_attn.weight", ".query_key_value.weight")
 
 
 class ModelSize(NamedTuple):
@@ -48,9 +49,7 @@ class ModelSize(NamedTuple):
         # Experts share one parameter. A convolution's also has three dimensions, of which one is short.
         experts = [shape for shape in inner if len(shape) == 3 and min(shape[1:]) > 8]
         routed = getattr(config, "num_experts_per_tok", None) or 1
-        keys = sum(
-            module.weight.shape[0] for path, module in decoder.named_modules() if path.endswith(".k_proj")
-        )
+        cached = sum(_cached_from(path, weights.shape) for path, weights in decoder.named_parameters())
         windowed = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or [
             "sliding_attention" if windowed else "full_attention"
@@ -64,10 +63,18 @@ class ModelSize(NamedTuple):
             hidden=model.get_input_embeddings().weight.shape[1],
             features=dense + sum(count * (rows + columns) for count, rows, columns in experts),
             active_features=dense + sum(routed * (rows + columns) for _, rows, columns in experts),
-            cached=2 * keys,
-            cached_for_good=2 * keys * full // max(1, full + kinds.count("sliding_attention")),
+            cached=cached,
+            cached_for_good=cached * full // max(1, full + kinds.count("sliding_attention")),
             context=context_length(model),
         )
+
+
+def _cached_from(path: str, shape: torch.Size) -> int:
+    """How many of a token's keys and values these weights account for."""
+    if path.endswith(".k_proj.weight"):
+        return 2 * shape[0]
+    # One matrix may make the queries too, which are as wide as its input.
+    return max(shape) - min(shape) if path.endswith(_FUSED) else 0
 
 
 @dataclass(frozen=True, kw_only=True)

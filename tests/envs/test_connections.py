@@ -176,6 +176,11 @@ def test_a_login_in_the_address_takes_the_place_of_the_key():
     assert server.keys == {basic("me:päss")}
 
 
+def test_a_user_name_with_a_colon_is_refused():
+    with pytest.raises(InputError, match="has a colon"):
+        Endpoint("m", "http://me%3Ayou:pass@127.0.0.1/v1")
+
+
 def test_an_answer_that_is_cut_short_is_a_lost_connection():
     with (
         chat_server(lambda _: (200, iter([b"{}"]), {"content-length": "9"})) as server,

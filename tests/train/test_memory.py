@@ -164,9 +164,9 @@ def test_more_ranks_share_all_but_the_pass(configs):
     assert alone.peak["activations"] == shared.peak["activations"]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3"])
-def test_the_hf_samplers_cache_is_counted_in_layers_with_a_window_too(family, tokenizer_with):
-    model = make(family)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "phi3", "gpt2"])
+def test_the_hf_samplers_cache_is_counted_with_a_window_or_a_fused_matrix_too(family, tokenizer_with):
+    model = make(family, **({"rope_parameters": None} if family == "phi3" else {}))  # LongRoPE keeps no cache
     sampler = TransformersPolicy(
         model, Encoder(tokenizer_with("smollm2")), Sampling(temperature=1, max_new_tokens=1)
     )
