@@ -65,6 +65,8 @@ class Episode(Struct, frozen=True, kw_only=True):
     repeat: int = 0
     extra_try: bool = False
     """Played only because earlier tries gave too few successes. It is trained on, but counts in no rate."""
+    importance: float = 1.0
+    """Its task's chance in a uniform draw, over that in the draw which chose it. Rates and weights use it."""
     status: Status = "finished"
     error: str | None = None
     """What broke; or, where the status is `truncated`, the endpoint's refusal that ended the episode."""

@@ -34,6 +34,7 @@ _SCHEMA = pa.schema(
         "training_step": pa.int64(),
         "repeat": pa.int64(),
         "extra_try": pa.bool_(),
+        "importance": pa.float64(),
         "status": pa.string(),
         "error": pa.string(),
         "success": pa.bool_(),

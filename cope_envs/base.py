@@ -56,6 +56,8 @@ class TextEnv(gym.Env[str, str], ABC):
     """True if a step waits on another process or the network. Such envs step in threads."""
     eval_split: ClassVar[str | None] = None
     """The held-out `split` that `cope eval` asks for unless told otherwise."""
+    training_settings: ClassVar[tuple[str, ...]] = ()
+    """Settings that a recipe's evaluation does not inherit, such as one that makes up tasks."""
     has_tools: ClassVar[bool] = False
     """True if the prompt gains tools later, so that a model whose calls cannot be read is refused at once."""
     usual_concurrency: ClassVar[int] = 32

@@ -19,7 +19,7 @@ else:
 
     TaskList = StrPath
 
-_TRIES_A_SUCCESS = 8
+_EXTRA_TRIES_A_SUCCESS = 7
 
 
 class Tries(NamedTuple):
@@ -140,7 +140,7 @@ class CollectSettings(PlaySettings):
     until_successes: int | None = None
     """Try each task again until it has this many successes. Success rates leave the extra tries out."""
     max_tries: int | None = None
-    """With --until-successes, the most episodes for one task. By default, 8 for each success wanted."""
+    """With --until-successes, the most episodes for one task. By default, 7 extra for each success wanted."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,9 +154,8 @@ class CollectSettings(PlaySettings):
     @property
     def tries(self) -> Tries:
         wanted = self.until_successes or 0
-        return Tries(
-            max(self.group, wanted), self.max_tries or max(self.group, _TRIES_A_SUCCESS * wanted), wanted
-        )
+        least = max(self.group, wanted)
+        return Tries(least, self.max_tries or least + _EXTRA_TRIES_A_SUCCESS * wanted, wanted)
 
 
 @dataclass(frozen=True, kw_only=True)

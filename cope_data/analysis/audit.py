@@ -107,7 +107,7 @@ def audit(args: AuditArguments) -> Audit:
     )
     mix = measure(weighed)
 
-    warnings = source.warnings() + left_out + mix.shortfalls()
+    warnings = source.warnings() + source.caveats() + left_out + mix.shortfalls()
     if stepless:
         advice = source.advice("messages")
         warnings.append(f"Counted {plural(stepless, 'success')} with no agent turn as one row each.{advice}")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from cope_data._util.results import Column, Subset, Table, count, percent
-from cope_data.analysis.statistics import by_task
+from cope_data.analysis.statistics import MEAN_RATE, by_task
 from cope_data.balance.found_kinds import KindSearch
+from cope_data.balance.outcomes import group_mass
 from cope_data.balance.rules import Condition
 from cope_data.episode import UNKNOWN_KIND
 
@@ -32,13 +33,9 @@ def of_search(search: KindSearch) -> list[FoundKind]:
     """Within each given kind, the hardest first."""
     if not search.rules:
         return []
-    rates = (
-        by_task(search.outcomes, "found_kind")
-        .group_by("found_kind")
-        .agg(pl.len(), pl.col("rate").sort().mean())
-    )
-    sizes = search.outcomes.group_by("found_kind").agg(pl.col("group_id").n_unique(), pl.col("success").sum())
-    shares = sizes.with_columns(pl.col(name) / pl.col(name).sum() for name in ("group_id", "success"))
+    rates = by_task(search.outcomes, "found_kind").group_by("found_kind").agg(pl.len(), MEAN_RATE)
+    sizes = search.outcomes.group_by("found_kind").agg(group_mass(), pl.col("success").sum())
+    shares = sizes.with_columns(pl.col(name) / pl.col(name).sum() for name in ("importance", "success"))
     figures = rates.join(shares, on="found_kind").rows_by_key("found_kind", unique=True)
     found = [
         FoundKind(

@@ -6,9 +6,12 @@ from statistics import fmean, pstdev
 
 import polars as pl
 
-from cope_data.balance.outcomes import TASK
+from cope_data.balance.outcomes import IMPORTANCE, TASK, group_mass
 
 Interval = tuple[float, float]
+
+MEAN_RATE = (pl.col("rate") * pl.col("mass")).sort().sum() / pl.col("mass").sort().sum()
+"""Over the rows of `by_task`."""
 
 
 def rated(outcomes: pl.DataFrame, *labels: str) -> pl.DataFrame:
@@ -23,22 +26,22 @@ def rated(outcomes: pl.DataFrame, *labels: str) -> pl.DataFrame:
 
 
 def by_task(outcomes: pl.DataFrame, *labels: str) -> pl.DataFrame:
-    """Each task's rated `tries`, their `wins` and success `rate`, beside any labels that it has."""
-    tasks = (
-        rated(outcomes, *labels).group_by(*TASK, *labels).agg(tries=pl.len(), wins=pl.col("success").sum())
-    )
-    return tasks.with_columns(rate=pl.col("wins") / pl.col("tries")).sort(TASK)
+    """Each task's rated `tries`, their `wins`, its success `rate`, its `mass` in a mean, and its labels.
+
+    Tasks count alike, unless a draw favoured some. Those would be too many, so importance weights then apply.
+    """
+    tries, importance = rated(outcomes, *labels).with_columns(IMPORTANCE), pl.col("importance")
+    wins = pl.col("success").sum()
+    rate, mass = wins / pl.len(), pl.lit(1.0)
+    if (tries["importance"] != 1).any():
+        rate, mass = (importance * pl.col("success")).sort().sum() / importance.sort().sum(), group_mass()
+    return tries.group_by(*TASK, *labels).agg(tries=pl.len(), wins=wins, rate=rate, mass=mass).sort(TASK)
 
 
 def success_rate(outcomes: pl.DataFrame) -> tuple[float, Interval]:
     """The mean over tasks of each task's success rate, and its 95% interval."""
-    rates = by_task(outcomes)["rate"].to_list()
-    return fmean(rates), rate_interval(rates)
-
-
-def rates_by_kind(outcomes: pl.DataFrame) -> dict[str, list[float]]:
-    """The success rate of each task, by kind."""
-    return dict(by_task(outcomes, "kind").group_by("kind").agg("rate").sort("kind").rows())
+    rates, masses = by_task(outcomes)["rate", "mass"].to_dict(as_series=False).values()
+    return fmean(rates, masses), rate_interval(rates, masses)
 
 
 def task_mean(outcomes: pl.DataFrame, column: str) -> float:
@@ -56,18 +59,19 @@ def pass_k(outcomes: pl.DataFrame, k: int) -> float | None:
     return sum(chances) / len(chances) if chances else None
 
 
-def rate_interval(rates: Sequence[float]) -> Interval:
+def rate_interval(rates: Sequence[float], masses: Sequence[float] | None = None) -> Interval:
     """A 95% score interval for the mean of the tasks' rates. With one try a task, it is Wilson's, corrected.
 
     A few tasks that agree say little about the tasks not drawn. So each bound is tested with the variance
     that the rates would have if tasks that always fail (or always succeed) moved their mean to that bound.
     """
-    mean = fmean(rates)
-    variance = fmean([(rate - mean) ** 2 for rate in rates])
-    return mean - _reach(mean, variance, len(rates)), mean + _reach(1 - mean, variance, len(rates))
+    mean = fmean(rates, masses)
+    variance = fmean([(rate - mean) ** 2 for rate in rates], masses)
+    tasks = math.fsum(masses) ** 2 / math.fsum(mass**2 for mass in masses) if masses else len(rates)  # Kish
+    return mean - _reach(mean, variance, tasks), mean + _reach(1 - mean, variance, tasks)
 
 
-def _reach(room: float, variance: float, tasks: int) -> float:
+def _reach(room: float, variance: float, tasks: float) -> float:
     """How far the bound lies from the mean, towards an end of the scale that is `room` away.
 
     It is the larger root d of (d − correction)² = z² (1 − d / room)(variance + d room) / tasks.
@@ -103,6 +107,6 @@ def unpaired_interval(first: Sequence[float], second: Sequence[float]) -> Interv
     )
 
 
-def _critical(tasks: int) -> float:
+def _critical(tasks: float) -> float:
     """The normal 1.96, raised for few tasks. Student's t would overdo it: these intervals are cautious."""
     return math.sqrt(1.959964**2 + 4 / max(tasks - 1, 0.1))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from cope_data._util.results import Column, Subset, Table, count, percent
-from cope_data.analysis.statistics import by_task
+from cope_data.analysis.statistics import MEAN_RATE, by_task
 from cope_data.analysis.subsets import ALL, of_kind
-from cope_data.balance.outcomes import TASK
+from cope_data.balance.outcomes import TASK, group_mass
 
 _PERIODS = 5
 _STEP = pl.col("training_step")
@@ -57,8 +57,8 @@ def by_period(outcomes: pl.DataFrame) -> list[Period]:
     )
     tasks = (
         outcomes.group_by("first", "last", "kind", *TASK)
-        .agg(groups=pl.col("group_id").n_unique(), tries=pl.len(), wins=pl.col("success").sum())
-        .join(by_task(outcomes, "first").select(*TASK, "first", "rate"), on=(*TASK, "first"))
+        .agg(groups=group_mass(), tries=pl.len(), wins=pl.col("success").sum())
+        .join(by_task(outcomes, "first").select(*TASK, "first", "rate", "mass"), on=(*TASK, "first"))
     )
     kinds = _periods(tasks) if outcomes["kind"].n_unique() > 1 else []
     return kinds + _periods(tasks.with_columns(kind=pl.lit(ALL)))
@@ -81,8 +81,9 @@ def period_table(periods: Sequence[Period]) -> Table:
 
 
 def _periods(tasks: pl.DataFrame) -> list[Period]:
-    rate = pl.col("rate").sort().mean()
-    sums = tasks.group_by("kind", "first", "last").agg(pl.col("tries", "groups", "wins").sum(), rate=rate)
+    sums = tasks.group_by("kind", "first", "last").agg(
+        pl.col("tries", "groups", "wins").sum(), rate=MEAN_RATE
+    )
     shares = [(pl.col(name) / pl.col(name).sum().over("first")).fill_nan(0) for name in ("groups", "wins")]
     rows = sums.sort("kind", "first").select("kind", "first", "last", "tries", "rate", *shares).rows()
     return [Period(kind, (first, last), *figures) for kind, first, last, *figures in rows]

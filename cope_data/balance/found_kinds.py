@@ -99,8 +99,9 @@ class _Openings:
         self._held: dict[tuple[str, str | None, str | None], tuple[int, int]] = {}
 
     def note(self, episode: Episode) -> Episode:
-        # A log that starts midway opens with what the agent did.
-        if not (episode.whole or episode.has_image) or not any(opening := Opening.of(episode)):
+        # A log that starts midway opens with what the agent did, and so may an extra try: "You failed. ..."
+        tells_outcome = episode.extra_try or not (episode.whole or episode.has_image)
+        if tells_outcome or not any(opening := Opening.of(episode)):
             return episode
         key = episode.env, episode.task_id, episode.id if episode.task_id is None else None
         hashes, held = (hash(opening.request), hash(opening.instructions)), self._held.get(key)

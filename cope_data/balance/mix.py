@@ -1,7 +1,6 @@
 """The mix of kinds in weighed outcomes: as tried, among the successes, and after weighting."""
 
 from dataclasses import dataclass
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -9,8 +8,9 @@ import polars as pl
 
 from cope_data._util.errors import first_few, plural
 from cope_data._util.results import INTERVAL, Column, Table, count, percent
-from cope_data.analysis.statistics import rate_interval, rates_by_kind
+from cope_data.analysis.statistics import by_task, rate_interval
 from cope_data.analysis.subsets import ALL, of_kind
+from cope_data.balance.outcomes import group_mass
 from cope_data.episode import UNKNOWN_KIND
 
 _CAPPED_NAMED = 5
@@ -28,9 +28,9 @@ _TOTALS = {
     "effective_sample_size": (_WEIGHT**2 / _SQUARES).fill_nan(0.0),
 }
 _SHARES = {
-    "task_share": "groups",
+    "task_share": "tried",
     "success_share": "successes",
-    "base_share": "kept_groups",
+    "base_share": "base",
     "weighted_task_share": "weight",
     "weighted_row_share": "row_weight",
 }
@@ -156,6 +156,8 @@ def measure(weighed: pl.DataFrame) -> Mix:
             **_TOTALS,
             kept_groups=pl.col("group_id").filter("kept").n_unique(),
             target_share=pl.col("target").first(),
+            tried=group_mass(),
+            base=group_mass("kept"),
             weight=_WEIGHT,
             row_weight=_ROW_WEIGHT,
         )
@@ -165,17 +167,22 @@ def measure(weighed: pl.DataFrame) -> Mix:
             # Episodes without a kind have no target.
             starved=(pl.col("kept_groups") == 0) & (pl.col("target_share") > 0),
         )
-        .drop("weight", "row_weight")
+        .drop("tried", "base", "weight", "row_weight")
     )
     kinds = {own.pop("kind"): own for own in by_kind.to_dicts()}
-    rates = rates_by_kind(weighed)
+    tasks = by_task(weighed, "kind")
+    rates = tasks.group_by("kind").agg("rate", "mass").rows_by_key("kind", unique=True)
     return Mix(
         **weighed.select(**_TOTALS).row(0, named=True),
-        **_of_rates(list(chain(*rates.values()))),
+        **_of_rates(tasks["rate"].to_list(), tasks["mass"].to_list()),
         starved=by_kind.filter("starved")["kind"].to_list(),
-        kinds={name: KindMix(**own, **_of_rates(rates[name])) for name, own in kinds.items()},
+        kinds={name: KindMix(**own, **_of_rates(*rates[name])) for name, own in kinds.items()},
     )
 
 
-def _of_rates(rates: list[float]) -> dict[str, Any]:
-    return {"tasks": len(rates), "success_rate": fmean(rates), "interval": rate_interval(rates)}
+def _of_rates(rates: list[float], masses: list[float]) -> dict[str, Any]:
+    return {
+        "tasks": len(rates),
+        "success_rate": fmean(rates, masses),
+        "interval": rate_interval(rates, masses),
+    }

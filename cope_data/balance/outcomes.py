@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 TASK = ("env", "task_id")
 
 _RUN = pl.col("episode_id").str.extract("^([^/]*)/").fill_null(pl.col("episode_id"))
-_FIRST_EXTRA = pl.when("extra_try").then("repeat").min().over(_RUN)
+_FIRST_EXTRA = pl.when("extra_try", pl.col("repeat") > 0).then("repeat").min().over(_RUN)
 EXTRA_TRIES = pl.col("extra_try") | (pl.col("repeat") >= _FIRST_EXTRA).fill_null(False)
 """A run that was extended, or merged with another copy of itself, may mark a repeat for some tasks only.
 
-Those would be the tasks that failed, so the repeat is then extra for all.
+Those would be the tasks that failed, so the repeat is then extra for all. A log that numbers none has only 0.
 """
+
+IMPORTANCE = pl.coalesce(pl.col("^importance$"), 1.0).alias("importance")
+"""A table without the column is of a uniform draw."""
 
 _SCHEMA = pl.Schema(
     {
@@ -37,6 +40,7 @@ _SCHEMA = pl.Schema(
         "training_step": pl.Int64(),
         "repeat": pl.Int64(),
         "extra_try": pl.Boolean(),
+        "importance": pl.Float64(),
         "status": pl.String(),
         "success": pl.Boolean(),
         "score": pl.Float64(),
@@ -93,6 +97,14 @@ def tabulate(
     return table.with_columns(kind=pl.coalesce(given, given.min().over(TASK), "kind"))
 
 
+def group_mass(among: str | None = None) -> pl.Expr:
+    """The groups, each by its importance weight. With `among`, those that have such an episode."""
+    importance, group = (
+        each.filter(among) if among else each for each in (pl.col("importance"), pl.col("group_id"))
+    )
+    return importance.filter(group.is_first_distinct()).sort().sum()  # sorted, so that order changes no bit
+
+
 def counted(outcomes: pl.DataFrame, source: "Source") -> tuple[pl.DataFrame, list[str]]:
     """The episodes that count in rates and weights, and warnings about the others."""
     sound = outcomes.filter(pl.col("status") != "error")
@@ -106,6 +118,11 @@ def counted(outcomes: pl.DataFrame, source: "Source") -> tuple[pl.DataFrame, lis
             + " If another file holds the outcomes, pass --outcomes FILE."
         )
     _refuse_tasks_of_two_kinds(known, source)
+    if not (loose := known.filter("extra_try", ~pl.col("has_task_id"))).is_empty():
+        raise InputError(
+            f"In {source}, episode {loose['episode_id'][0]!r} is an `extra_try` of no task, so it would "
+            "count as a task of its own. Give each episode a `task_id`, or name that field with --task-field."
+        )
     left_out = {
         "that ended in an error": outcomes.height - sound.height,
         "with no outcome": sound.height - known.height,
@@ -135,6 +152,7 @@ def _outcome(episode: Episode, rows: list[Row]) -> tuple[Any, ...]:
         episode.training_step,
         episode.repeat,
         episode.extra_try,
+        episode.importance,
         episode.status,
         episode.success,
         episode.score,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import polars as pl
 
 from cope_data._util.errors import InputError, first_few
+from cope_data.balance.outcomes import IMPORTANCE, group_mass
 from cope_data.episode import UNKNOWN_KIND
 from cope_data.logs.kinds import kind_key
 
@@ -72,17 +73,16 @@ def weigh(
     weight = base × boost
 
     Episodes without a kind have a boost of 1, and the kinds are balanced among themselves.
-    Every figure is a ratio of counts, so the order of the episodes cannot change it by a bit.
+    A group of an adaptive draw counts by its importance weight, in `base` and in every count.
+    The order of the episodes changes no figure by a bit.
     """
     kept = pl.col("success") & (pl.col("rows") > 0)
     if mixed_groups_only:
         kept &= ~pl.col("success").all().over("group_id")
-    outcomes = outcomes.with_columns(kept=kept).with_columns(
-        base=pl.when("kept").then(1 / pl.col("kept").sum().over("group_id")).otherwise(0.0)
+    outcomes = outcomes.with_columns(IMPORTANCE, kept=kept).with_columns(
+        base=pl.when("kept").then(pl.col("importance") / pl.col("kept").sum().over("group_id")).otherwise(0.0)
     )
-    kinds = outcomes.group_by("kind").agg(
-        groups=pl.col("group_id").n_unique(), mass=pl.col("group_id").filter("kept").n_unique()
-    )
+    kinds = outcomes.group_by("kind").agg(groups=group_mass(), mass=group_mass("kept")).sort("kind")
     is_balanced = pl.col("kind").is_in(balanced_kinds(balance, kinds["kind"].to_list()))
     mass, share = pl.col("mass"), pl.col("share")
     balanced_mass = (mass * is_balanced).sum()
@@ -90,15 +90,11 @@ def weigh(
     wanted = pl.when(mass > 0).then(1.0 if balance == "none" else needed)
     left_alone = ((mass * ~is_balanced).sum() / mass.sum()).fill_nan(0.0)
     sizes = _sizes(balance, kinds["kind"]) * is_balanced
-    kinds = (
-        kinds.sort("kind")
-        .with_columns(share=sizes / sizes.sum())
-        .select(
-            "kind",
-            target=pl.when(is_balanced).then(share * (1 - left_alone)).otherwise(left_alone),
-            boost=wanted.clip(None, max_boost),
-            capped=(wanted > max_boost).fill_null(False),
-        )
+    kinds = kinds.with_columns(share=sizes / sizes.sum()).select(
+        "kind",
+        target=pl.when(is_balanced).then(share * (1 - left_alone)).otherwise(left_alone),
+        boost=wanted.clip(None, max_boost),
+        capped=(wanted > max_boost).fill_null(False),
     )
     return outcomes.join(kinds, on="kind", maintain_order="left").with_columns(
         weight=pl.col("base") * pl.col("boost").fill_null(0.0)

@@ -96,7 +96,7 @@ def _write(
         _announce_size(spill)
     row_bytes = write_shards(draft, spill, plan.kept, manifest)
     manifest.write(draft)
-    cautions = plan.shortfalls + _unloadable(spill, plan)
+    cautions = plan.cautions + _unloadable(spill, plan)
     write_card(draft, manifest, plan, row_bytes, cautions, redactor)
 
     warnings = source.warnings() + source.schema_warnings() + plan.warnings

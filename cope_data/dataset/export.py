@@ -127,7 +127,7 @@ def _write(draft: Path, spill: IO[bytes], source: SearchableSource, args: Export
         (draft / _INFO).write_bytes(msgspec.json.format(msgspec.json.encode(info)) + b"\n")
 
     warnings = source.warnings() + source.schema_warnings() + plan.warnings
-    warnings += _limits_of(args.format, chats[TRAIN], seen) + redactor.warnings() + plan.shortfalls
+    warnings += _limits_of(args.format, chats[TRAIN], seen) + redactor.warnings() + plan.cautions
     return Exported(
         args.format,
         chats,

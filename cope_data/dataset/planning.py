@@ -34,7 +34,7 @@ class OutputPlan:
     not_drawn: str | None
     """Why there was nothing to balance, where resampling was asked for."""
     warnings: list[str]
-    shortfalls: list[str]
+    cautions: list[str]
     """Warnings that whoever trains on the output needs too."""
 
     def digest(self) -> str:
@@ -95,6 +95,7 @@ def make_plan(
         parts.append(chosen)
 
     kept = pl.concat(parts)
+    shortfalls = [warning for split, mix in mixes.items() for warning in mix.shortfalls(f" in {split}")]
     labels = [redactor.column(kept[name], f"the {name} of an episode") for name in LABELS]
     return OutputPlan(
         kept=kept.with_columns(*labels, read_id=kept["episode_id"]),
@@ -103,7 +104,7 @@ def make_plan(
         draw=draw,
         not_drawn=not_drawn,
         warnings=warnings,
-        shortfalls=[warning for split, mix in mixes.items() for warning in mix.shortfalls(f" in {split}")],
+        cautions=source.caveats() + shortfalls,
     )
 
 

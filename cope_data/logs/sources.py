@@ -130,6 +130,11 @@ class Source:
             )
         return found
 
+    def caveats(self) -> list[str]:
+        """What the stores record of their own tasks, such as that they are generated."""
+        stores = (part.content for part in self._found.parts if isinstance(part.content, Store))
+        return sorted({mark["caveat"] for store in stores for mark in store.settings() if mark.get("caveat")})
+
     def advice(self, field: str) -> str:
         """A sentence to append, with a flag that finds the `messages` or `success` that the logs lacked."""
         return self._last_reading.advice(field)

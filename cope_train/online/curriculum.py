@@ -23,7 +23,7 @@ POLICY = "online"
 AIDED_POLICY = "expert+online"
 """Labels the episodes that the expert started off."""
 
-_REMEMBERED = ("episode_id", "group_id", "kind", "success", "rows")
+_REMEMBERED = ("episode_id", "group_id", "kind", "importance", "success", "rows")
 
 
 class Curriculum:
@@ -71,11 +71,11 @@ class Curriculum:
         for index, importance in chosen.items():
             task = self._pool[index]
             aided = task.episode.kind in starved and rng.random() < recipe.expert_share
-            labels = {"policy": AIDED_POLICY if aided else POLICY, "training_step": step}
+            policy = AIDED_POLICY if aided else POLICY
+            labels = {"policy": policy, "training_step": step, "importance": importance}
             lead = int(rng.randint(recipe.expert_steps)) + 1 if aided else 0
             group = task.repeated(recipe.group, f"step-{step}", seed=seed, expert_steps=lead, **labels)
-            drawn = {"aided": aided, "task": index, "importance": importance}
-            self._drawn |= {each.episode.id: drawn for each in group}
+            self._drawn |= {each.episode.id: {"aided": aided, "task": index} for each in group}
             plans += group
         return plans
 
@@ -92,7 +92,9 @@ class Curriculum:
             max_boost=recipe.max_boost,
             mixed_groups_only=recipe.mixed_groups_only,
         )
-        return (self._undo_the_odds(weighed) if self._by_odds else weighed).tail(len(sound))
+        if self._finder and self._balance != "none":
+            weighed = self._boost_found_kinds(weighed)
+        return weighed.tail(len(sound))
 
     def starved(self) -> list[str]:
         """The kinds that seldom succeed without the expert."""
@@ -110,20 +112,18 @@ class Curriculum:
             tries[outcome["task"]] += 1
         return successes, tries
 
-    def _undo_the_odds(self, weighed: pl.DataFrame) -> pl.DataFrame:
-        """Weights that estimate those of playing every task. A found kind is boosted as a given one is."""
-        weighed = weighed.with_columns(base=pl.col("base") * pl.col("importance"))
-        if self._balance != "none":
-            kinds = pl.DataFrame({"kind": self._given, "found": self._kinds}).with_columns(
-                part=pl.len().over("found") / pl.len().over("kind")
-            )
-            own: Any = kinds[weighed["task"]] if self._finder else {"found": pl.col("kind"), "part": 1}
-            mass = pl.col("base").sum().over("found")
-            boost = pl.col("target") * pl.col("part") * pl.col("base").sum() / mass
-            weighed = weighed.with_columns(found=own["found"], part=own["part"]).with_columns(
-                boost=pl.when(mass > 0).then(boost.clip(None, self._recipe.max_boost))
-            )
-        return weighed.with_columns(weight=pl.col("base") * pl.col("boost").fill_null(0.0))
+    def _boost_found_kinds(self, weighed: pl.DataFrame) -> pl.DataFrame:
+        """Each gets the part of its given kind's target that it has of that kind's tasks."""
+        kinds = pl.DataFrame({"kind": self._given, "found": self._kinds}).select(
+            "found", part=pl.len().over("found") / pl.len().over("kind")
+        )
+        mass = pl.col("base").sum().over("found")
+        boost = pl.col("target") * pl.col("part") * pl.col("base").sum() / mass
+        return (
+            weighed.hstack(kinds[weighed["task"]])
+            .with_columns(boost=pl.when(mass > 0).then(boost.clip(None, self._recipe.max_boost)))
+            .with_columns(weight=pl.col("base") * pl.col("boost").fill_null(0.0))
+        )
 
     def _outcomes(self) -> pl.DataFrame:
         # Checkpoints of format version 1 have no importance weights.

@@ -66,7 +66,7 @@ class _Loop:
         after = self._evaluate(step, "eval_", clock) if self._due(step, recipe.eval.every) else {}
         with clock("save"):
             self.folder.add_episodes(own, step, with_adaptations({}, self.rollouts.requests.adaptations))
-        rates = mixing.step_rates(recipe, episodes, weighed) | metrics.forecast_mix(weighed)
+        rates = mixing.step_rates(recipe, episodes) | metrics.forecast_mix(weighed)
         return {"step": step} | rates | losses | before | after
 
     def run(self, trainer: Trainer, send: Callable[[Line], None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from cope_data._util.results import percent
+from cope_data.balance.outcomes import group_mass
 from cope_data.episode import Episode
 from cope_data.usage import AGENT, Usage
 from cope_envs.base import Attempt
@@ -64,15 +65,10 @@ class Clock:
         return {"seconds": monotonic() - self._started, **self._phases}
 
 
-def rates(episodes: Sequence[Episode], reward: str, weighed: pl.DataFrame | None = None) -> Line:
+def rates(episodes: Sequence[Episode], reward: str) -> Line:
     """Of the episodes that the model played from their start, and that did not end in an error."""
     sound = [episode for episode in episodes if episode.status != "error"]
-    importance = {} if weighed is None else dict(weighed["episode_id", "importance"].iter_rows())
-    unaided = [
-        _facts(episode) | {"importance": importance.get(episode.id, 1.0)}
-        for episode in sound
-        if episode.policy != AIDED_POLICY
-    ]
+    unaided = [_facts(episode) for episode in sound if episode.policy != AIDED_POLICY]
     counts = {"errors": len(episodes) - len(sound), "aided": len(sound) - len(unaided)}
     if not unaided:
         return {"success": None, **counts}
@@ -103,7 +99,7 @@ def forecast_mix(weighed: pl.DataFrame) -> Line:
     """Each kind's share of the step's groups, of its successes' base weight, and of their boosted weight."""
     kinds = weighed.group_by("kind").agg(
         pl.col("boost").max(),
-        task_share=pl.col("importance").filter(pl.col("group_id").is_first_distinct()).sum(),
+        task_share=group_mass(),
         success_share=pl.col("base").sum(),
         forecast_share=pl.col("weight").sum(),
     )
@@ -172,6 +168,7 @@ def _facts(episode: Episode) -> dict[str, Any]:
     return {
         "kind": episode.kind,
         "group": episode.group_id,
+        "importance": episode.importance,
         "success": bool(episode.success),
         "score": episode.score or 0.0,
         "truncated": episode.status == "truncated",

@@ -78,14 +78,14 @@ def make_curriculum(recipe: Recipe) -> Curriculum | MixedCurriculum:
     return MixedCurriculum(recipe) if len(recipe.by_env) > 1 else Curriculum(*recipe.by_env.values())
 
 
-def step_rates(recipe: Recipe, episodes: Sequence[Episode], weighed: pl.DataFrame) -> Line:
-    line = metrics.rates(episodes, recipe.reward, weighed)
+def step_rates(recipe: Recipe, episodes: Sequence[Episode]) -> Line:
+    line = metrics.rates(episodes, recipe.reward)
     if len(recipe.by_env) == 1:
         return line
     line = {key: value for key, value in line.items() if "/" not in key}
     for label in recipe.by_env:
         own = [episode for episode in episodes if is_from(episode, label)]
-        line |= _of_env(label, metrics.rates(own, recipe.reward, weighed))
+        line |= _of_env(label, metrics.rates(own, recipe.reward))
     return line
 
 

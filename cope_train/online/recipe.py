@@ -229,8 +229,11 @@ class Recipe(TrainerSettings, CurriculumSettings, LossSettings, RolloutSettings)
 
     @property
     def held_out_env(self) -> EnvSpec:
-        split = self.training_env.env_class.eval_split
-        settings = self.env_settings | ({"split": split} if split else {}) | self.eval.env_settings
+        env = self.training_env.env_class
+        inherited = {
+            key: value for key, value in self.env_settings.items() if key not in env.training_settings
+        }
+        settings = inherited | ({"split": env.eval_split} if env.eval_split else {}) | self.eval.env_settings
         return replace(self.training_env, settings=settings)
 
 

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from cope_data._util.errors import CopeError, InputError, plural
-from cope_data._util.progress import track
+from cope_data._util.progress import log, track
 from cope_data.analysis.run_records import what_was_played
 from cope_data.episode import Episode
 from cope_envs.evaluation.conditions import conditions
@@ -23,6 +23,7 @@ from cope_train.engine.saving import plain_weights
 from cope_train.engine.trainer import Trainer
 from cope_train.online.curriculum import POLICY
 from cope_train.online.recipe import Recipe
+from cope_train.online.training_tasks import also_trained_on
 from cope_train.samplers.hf import TransformersPolicy
 from cope_train.tokenize.encoder import Encoder
 from cope_train.tokenize.replies import reply_parsing
@@ -58,7 +59,15 @@ class HeldOut:
         name = f"held-out/{spec.label}" if len(self.specs) > 1 else "held-out"
         with closing(spec.make()) as made:
             env = text_env(made)
-            for task in choose_tasks(env, settings.task_list, settings.tasks, seed=0):
+            tasks = choose_tasks(env, settings.task_list, settings.tasks, seed=0)
+            if seen := also_trained_on(recipe, env, {task.id for task in tasks}):
+                log.warning(
+                    f"{seen:,} of the {len(tasks):,} held-out tasks of {spec.label} are also trained on. "
+                    "Name them in eval.task_list to keep them out, or give eval.env_settings another split."
+                )
+            if env.caveat:
+                log.warning(f"Of the held-out tasks: {env.caveat}")
+            for task in tasks:
                 plan = EpisodeSpec.of(spec, env, task, seed=0, id="")
                 self.plans += plan.repeated(settings.repeats, name, policy=POLICY)
             return conditions(spec, env, self.sampling, seed=0)

@@ -36,3 +36,27 @@ def test_kinds_that_are_alike_seldom_pass_for_skew():
     rng = np.random.RandomState(0)
     logs = (retried(rng, rng.beta(1, 2, 60), ["a", "b"] * 30) for _ in range(40))
     assert sum(chance.skew_p_value(log) <= 0.05 for log in logs) <= 4
+
+
+@pytest.mark.parametrize("ids", [("a", "b"), ("t/0", "t/1")])
+def test_the_shape_of_an_id_changes_no_rate(ids):
+    first = {"id": ids[0], "task_id": "t", "success": False}
+    assert (
+        cope_data.audit([first, first | {"id": ids[1], "success": True, "extra_try": True}]).mix.success_rate
+        == 0
+    )
+
+
+def test_an_extra_try_of_no_task_is_refused():
+    log = [{"id": "a", "success": False}, {"id": "b", "success": True, "extra_try": True}]
+    with pytest.raises(cope_data.InputError, match=r"'b' is an `extra_try` of no task.*--task-field"):
+        cope_data.audit(log)
+
+
+def test_no_kind_is_found_in_what_a_retry_is_told():
+    def chat(is_retry):
+        request = "Your last attempt failed. " * is_retry + "Solve it."
+        return [{"role": "user", "content": request}, {"role": "assistant", "content": "done"}]
+
+    log = retried(np.random.RandomState(0), [0.4] * 400, ["a"] * 400).to_dicts()
+    assert not cope_data.audit([each | {"messages": chat(each["extra_try"])} for each in log]).found_kinds

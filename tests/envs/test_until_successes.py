@@ -10,6 +10,7 @@ import cope_data
 from cope_data import InputError, Store
 from cope_envs import collect
 from cope_envs.envs.helpdesk import Helpdesk
+from cope_envs.settings import CollectSettings
 
 TASKS = 60
 
@@ -84,6 +85,11 @@ def test_wanting_more_successes_later_keeps_rates_unbiased(retried, tmp_path):
     first = run(tmp_path, until_successes=1, max_tries=5)
     assert run(tmp_path, until_successes=2, max_tries=5).kinds == retried.kinds
     assert rates(cope_data.audit(tmp_path).mix.kinds) == rates(first.kinds)
+
+
+@pytest.mark.parametrize(("group", "wanted", "most"), [(1, 1, 8), (1, 2, 16), (8, 1, 15), (16, 2, 30)])
+def test_by_default_a_group_of_any_size_leaves_room_for_extra_tries(group, wanted, most):
+    assert CollectSettings(group=group, until_successes=wanted).tries.most == most
 
 
 def test_a_rerun_after_errors_ends_with_the_same_episodes(retried, tmp_path, monkeypatch):

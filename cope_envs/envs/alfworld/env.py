@@ -39,6 +39,7 @@ class ALFWorld(BenchmarkEnv):
     """
 
     eval_split = "valid_unseen"
+    training_settings = ("generate",)
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from cope_data import Turn
+from cope_data import Store, Turn, audit, build
 from cope_envs.envs.helpdesk import Helpdesk
 from cope_train.online import metrics
 from cope_train.online.adaptive import adaptive_odds, draw_by_odds
@@ -16,6 +16,10 @@ from cope_train.online.curriculum import Curriculum
 from cope_train.online.recipe_files import load_recipe
 
 POOL = 600
+ONE_TURN = {
+    "messages": ({"role": "user", "content": "Help."}, {"role": "assistant", "content": "go"}),
+    "turns": (Turn(1, "go"),),
+}
 
 
 @cache
@@ -28,19 +32,19 @@ def curriculum(**keys):
     return Curriculum(load_recipe("helpdesk-self-train", {"task_pool": POOL, "tasks": 100} | keys))
 
 
-def simulate(course, rates, steps):
+def simulate(course, rates, steps, store=None):
     """Each step's metrics, and each request's share of its tries and of its weight."""
     rng, lines = np.random.RandomState(0), []
     for step in range(1, steps + 1):
         plans = course.plan(step)
         episodes = [
-            replace(
-                plan.episode, success=bool(rng.random() < rates[request(plan.task)]), turns=(Turn(0, "go"),)
-            )
+            replace(plan.episode, success=bool(rng.random() < rates[request(plan.task)]), **ONE_TURN)
             for plan in plans
         ]
+        if store is not None:
+            store.add(episodes, {"step": step})
         weighed = course.weigh(episodes)
-        line = Counter(metrics.rates(episodes, "success", weighed) | metrics.forecast_mix(weighed))
+        line = Counter(metrics.rates(episodes, "success") | metrics.forecast_mix(weighed))
         for plan, weight in zip(plans, weighed["weight"], strict=True):
             line[f"tries/{request(plan.task)}"] += 1 / len(plans)
             line[f"weight/{request(plan.task)}"] += weight
@@ -73,6 +77,25 @@ def test_a_hidden_hard_kind_gets_the_tries_and_moves_no_rate_or_weight(balance, 
     weights = {name: mean(f"weight/{name}") for name in rates}
     assert weights["move"] / sum(weights.values()) == pytest.approx(due[balance], rel=0.15)
     assert sum(weights.values()) / 100 == pytest.approx(sum(won.values()), rel=0.06)
+
+
+@pytest.mark.parametrize("keys", [{}, {"sampling": "uniform", "oversample": 6, "starved_below": 0.8}])
+def test_a_runs_episodes_are_audited_and_built_as_if_every_task_had_been_played(keys, shares, tmp_path):
+    rates, store = {"move": 0.2, "other": 0.9, "no_change": 0.95}, Store(tmp_path / "episodes")
+    easy = shares["no_change"]
+    assert simulate(curriculum(**keys), rates, 20, store)("tries/no_change") < easy / 2
+
+    found, true_rate = audit(store), sum(shares[name] * rates[name] for name in rates)
+    low, high = found.mix.interval
+    assert low < true_rate < high < low + 0.12
+    assert found.mix.success_rate == pytest.approx(true_rate, abs=0.025)
+    change = (true_rate - easy * rates["no_change"]) / (1 - easy)
+    assert found.mix.kinds["change"].success_rate == pytest.approx(change, abs=0.035)
+    late = [each for each in found.training_periods if each.kind == "no_change"][-1]
+    built = build(store, tmp_path / "dataset", val_fraction=0)
+    drawn = {name: kind.episodes for name, kind in built.draw.kinds.items()}
+    seen = found.mix.kinds["no_change"].task_share, late.task_share, drawn["no_change"] / sum(drawn.values())
+    assert seen == pytest.approx([easy] * 3, abs=0.03)
 
 
 def test_a_hopeless_kind_keeps_its_plain_share(shares):
