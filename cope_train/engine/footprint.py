@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from transformers import Conv1D, PreTrainedModel
 
+from cope_data._util.errors import InputError
 from cope_train.engine.models import context_length
 from cope_train.tree.forward import logits_in_a_chunk
 
@@ -42,7 +43,11 @@ class ModelSize(NamedTuple):
         """The model may be on the meta device."""
         config, decoder = model.config.get_text_config(), model.get_decoder()
         tables = {module.weight for module in decoder.modules() if isinstance(module, torch.nn.Embedding)}
-        tables.add(model.get_output_embeddings().weight)
+        if (head := model.get_output_embeddings()) is None:
+            raise InputError(
+                f"{type(model).__name__} has no language model head of its own to train or score."
+            )
+        tables.add(head.weight)
         inner = [weights.shape for weights in decoder.parameters() if weights not in tables]
         linear = (module for module in decoder.modules() if isinstance(module, torch.nn.Linear | Conv1D))
         dense = sum(sum(module.weight.shape) for module in linear)
@@ -107,7 +112,11 @@ class Footprint(NamedTuple):
 def estimate(size: ModelSize, plan: MemoryPlan) -> Footprint:
     item = 2 if plan.bfloat16 else 4
     copy = item * size.parameters
-    tokens = max(plan.max_tokens, plan.max_episode_tokens or 0)  # a longer episode gets a pass to itself
+    context = longest_episode(size, plan)
+    episode = (
+        context if plan.max_episode_tokens else 0
+    )  # with no limit set, few are anywhere near the model's
+    tokens = max(plan.max_tokens, episode)  # a longer episode gets a pass to itself
     layer = item * tokens * size.active_features / size.layers
     logits = 3 * 4 * logits_in_a_chunk(plan.gpu)  # in float32, with their softmax and their gradient
     if not plan.trains:
@@ -137,13 +146,16 @@ def estimate(size: ModelSize, plan: MemoryPlan) -> Footprint:
 
     least = most = held
     if plan.sampler == "vllm":  # it needs room for one whole context, and fills whatever else is free
-        context = min(filter(None, (plan.max_episode_tokens, size.context)), default=0)
         least = held | {"sampler's weights": copy, "KV cache": item * size.cached_for_good * context}
         most = least | {"vLLM's workspace": _VLLM_WORKSPACE}
     elif plan.sampler == "hf":
-        cached = plan.concurrency * (plan.max_episode_tokens or plan.max_new_tokens)
+        cached = plan.concurrency * (episode or plan.max_new_tokens)
         most = held | {"KV cache": item * size.cached * cached}
     return Footprint(max(updating, least, key=total), max(passing, most, key=total))
+
+
+def longest_episode(size: ModelSize, plan: MemoryPlan) -> int:
+    return min(filter(None, (plan.max_episode_tokens, size.context)), default=0)
 
 
 def total(parts: dict[str, float]) -> float:

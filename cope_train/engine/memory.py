@@ -13,13 +13,17 @@ from accelerate.utils import get_cpu_distributed_information
 from cope_data._util.errors import CopeError
 from cope_data._util.files import StrPath
 from cope_data._util.progress import log
-from cope_train.engine.footprint import MemoryPlan, ModelSize, estimate, total
+from cope_train.engine.footprint import MemoryPlan, ModelSize, estimate, longest_episode, total
 from cope_train.engine.models import TINY, empty_model, use_bfloat16
 from cope_train.engine.ranks import Ranks
 from cope_train.engine.settings import ComputeSettings, TrainerSettings
 
 _HEADROOM = 0.85  # advice leaves the rest for the estimate's error, and for fragmentation
 _SMALLEST_PASS, _LORA_RANK, _MOST_RANKS = 2048, 32, 64
+_NOTES = {
+    "lora_rank": "LoRA wants about ten times the learning rate",
+    "max_episode_tokens": "A longer episode is cut short",
+}
 
 
 class NotEnoughMemoryError(CopeError, MemoryError):
@@ -76,6 +80,13 @@ class _Budget:
         self._name, self._size = name, ModelSize.of(model)
         self._quantized = hasattr(model.config, "quantization_config")
         self._plan = _plan(settings, ranks)
+        self._episode_key = "max_episode_tokens"
+        vllm = getattr(settings, "vllm", {}) if self._plan.sampler == "vllm" else {}
+        if isinstance(length := vllm.get("max_model_len"), int) and length > 0:  # it takes the place of ours
+            self._plan, self._episode_key = (
+                replace(self._plan, max_episode_tokens=length),
+                "vllm.max_model_len",
+            )
         self._footprint = estimate(self._size, self._plan)
         self._room = device_memory(ranks.device, ranks.count)
         self._place = "the GPU" if self._plan.gpu else "main memory"
@@ -124,8 +135,10 @@ class _Budget:
         for plan in plans_that_fit(self._size, self._plan, _HEADROOM * room):
             changes = {key: value for key, value in asdict(plan).items() if value != getattr(self._plan, key)}
             devices = f"{plan.ranks} GPUs (torchrun or accelerate launch)" if changes.pop("ranks", 0) else ""
+            note = "".join(f". {words}" for key, words in _NOTES.items() if key in changes)
+            if "max_episode_tokens" in changes:
+                changes[self._episode_key] = changes.pop("max_episode_tokens")
             how = " and ".join(filter(None, (devices, self._flags(changes))))
-            note = ". LoRA wants about ten times the learning rate" if "lora_rank" in changes else ""
             lines.append(f"\n  {how}: about {_gb(total(estimate(self._size, plan).peak))}{note}")
         return (
             "It would fit with any of:" + "".join(lines) if lines else "Use a smaller model, or more memory."
@@ -144,9 +157,9 @@ class _Budget:
 
 def plans_that_fit(size: ModelSize, plan: MemoryPlan, room: float) -> list[MemoryPlan]:
     """The least change that fits on these devices, the least with LoRA, and the least with more GPUs."""
-    ways = [[plan]]
+    ways = [_coarser(size, plan)]
     if plan.trains and not plan.lora_rank:
-        ways.append([replace(plan, lora_rank=_LORA_RANK)])
+        ways.append(_coarser(size, replace(plan, lora_rank=_LORA_RANK)))
     if plan.trains and plan.gpu:
         counts = (plan.ranks << doublings for doublings in range(1, _MOST_RANKS.bit_length()))
         ways.append([replace(plan, ranks=count) for count in counts if count <= _MOST_RANKS])
@@ -155,6 +168,15 @@ def plans_that_fit(size: ModelSize, plan: MemoryPlan, room: float) -> list[Memor
         for way in ways
     )
     return [first for each in fitting if (first := next(each, None))]
+
+
+def _coarser(size: ModelSize, plan: MemoryPlan) -> list[MemoryPlan]:
+    """The plan, and then those that change the result: bfloat16, and ever shorter episodes."""
+    plans = [plan] if plan.gpu else [plan, replace(plan, bfloat16=True)]  # a GPU that has it uses it unasked
+    length = longest_episode(size, plan) if plan.sampler else 0
+    while (length := length // 2) >= _SMALLEST_PASS:
+        plans.append(replace(plans[-1], max_episode_tokens=length))
+    return plans
 
 
 def _leaner(plan: MemoryPlan) -> Iterator[MemoryPlan]:

@@ -40,12 +40,13 @@ class KeyValueCache:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self._most_rows = model, 0
-        self._decoder = LeanDecoder(model) if LeanDecoder.suits(model) else partial(_own_forward, model)
+        self._lean: LeanDecoder | None = None
         self.forget()
 
     def suits(self) -> bool:
-        """Whether the model can use it. That may give the model the attention of `tree`."""
-        return isinstance(self._decoder, LeanDecoder) or takes_tree(self._model)
+        """Ask before each turn: the model may have gained a hook or an adapter. It may get our attention."""
+        self._lean = LeanDecoder(self._model) if LeanDecoder.suits(self._model) else None
+        return bool(self._lean) or takes_tree(self._model)
 
     def forget(self) -> None:
         self._rows: list[list[int]] = []
@@ -101,7 +102,12 @@ class KeyValueCache:
             states[rows, :, positions] = new
             return states[: len(lengths)]
 
-        return self._decoder(Packed(tokens, positions, places, lengths, store))
+        packed = Packed(tokens, positions, places, lengths, store)
+        try:
+            return self._lean(packed) if self._lean else _own_forward(self._model, packed)
+        except BaseException:
+            self.forget()  # the rows already name tokens whose keys were never stored
+            raise
 
     def _with_room(self, number: int, new: Tensor, moves: list[Tensor], length: int) -> Tensor:
         """One of `_states`, with the rows in their new places, and large enough for them."""

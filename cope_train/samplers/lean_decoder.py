@@ -6,7 +6,7 @@ module call around each. Any other family goes through that forward.
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -47,9 +47,9 @@ class LeanDecoder:
         return (
             type(model) in (LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM)
             and model.config.hidden_act == "silu"
-            and "sliding_attention" not in getattr(model.config, "layer_types", ())
+            and "sliding_attention" not in (getattr(model.config, "layer_types", None) or ())
             and model.model.rotary_emb.rope_type not in ("dynamic", "longrope")
-            and not any(hasattr(layer, "_hf_hook") for layer in model.model.layers)  # on several devices
+            and not any(map(_is_altered, (*model.model.layers.modules(), model.model.norm, model.lm_head)))
         )
 
     def __call__(self, packed: Packed) -> Tensor:
@@ -81,9 +81,15 @@ class LeanDecoder:
     def _make_rotations(self, bits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """`[2, positions, 1, head size]`: the cosines, and the sines with the sign of their half."""
         positions = torch.arange(1 << bits, device=device)
-        table = torch.cat(self._rotary(positions.to(dtype), positions[None]))[:, :, None]
+        with torch.autocast(device.type, enabled=False):
+            table = torch.cat(self._rotary(positions.to(dtype), positions[None]))[:, :, None]
         table[1, :, :, : self._head_size // 2] *= -1
         return table
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """As by a user's hook, by accelerate for several devices, or by TRL for a head in float32."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _linear(module: nn.Module) -> _Function:
@@ -92,5 +98,7 @@ def _linear(module: nn.Module) -> _Function:
 
 
 def _norm(module: Any) -> _Function:
+    if not type(module).__name__.endswith("RMSNorm"):  # it has an adapter
+        return cast(_Function, module)
     weight = module.weight
     return partial(rms_norm, normalized_shape=weight.shape, weight=weight, eps=module.variance_epsilon)

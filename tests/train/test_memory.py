@@ -123,6 +123,39 @@ def test_each_piece_of_advice_passes_the_check(gigabytes, sampler, configs, mach
     assert not caplog.records
 
 
+def test_a_long_context_is_charged_only_as_far_as_vllm_is_given_it(configs, machine, tmp_path, caplog):
+    name = "Qwen/Qwen2.5-7B-Instruct"
+    Qwen2Config.from_pretrained(configs[name], max_position_embeddings=2**20).save_pretrained(tmp_path)
+    machine(80)
+    for key in "max_episode_tokens", "vllm.max_model_len":
+        with pytest.raises(CopeError, match="A longer episode is cut short") as refusal:
+            check("alfworld-80gb", {name: tmp_path}, sampler="vllm", **{key: 2**20})
+        advice = dict(re.findall(r"([\w.]+)=(\w+)", str(refusal.value).splitlines()[2]))
+        assert int(advice[key]) < 2**20
+        keys = {setting: int(value) if value.isdigit() else value for setting, value in advice.items()}
+        check("alfworld-80gb", {name: tmp_path}, sampler="vllm", **keys)
+    assert not caplog.records
+
+
+def test_an_episode_is_charged_no_more_than_the_models_context():
+    size = ModelSize.of(make("llama", max_position_embeddings=100))
+    plan = MemoryPlan(max_tokens=1, bfloat16=False, sampler="hf", concurrency=10**5, max_episode_tokens=100)
+    assert estimate(size, replace(plan, max_episode_tokens=9000)) == estimate(size, plan)
+
+
+def test_a_cpu_is_offered_bfloat16(configs, dataset_in, machine):
+    machine(25, "cpu")
+    with pytest.raises(CopeError, match=r"\n  --bfloat16.*: about"):
+        score(dataset_in["list"], configs["Qwen/Qwen2.5-7B-Instruct"])
+
+
+def test_a_model_with_no_head_is_named(monkeypatch):
+    model = make("llama")
+    monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
+    with pytest.raises(CopeError, match="LlamaForCausalLM has no language model head"):
+        ModelSize.of(model)
+
+
 def test_fit_is_refused_with_flags_that_get_it_past_the_check(configs, dataset_in, machine, tmp_path, capsys):
     machine(20, "cpu")
     model = configs["Qwen/Qwen2.5-1.5B-Instruct"]
@@ -166,7 +199,8 @@ def test_more_ranks_share_all_but_the_pass(configs):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "phi3", "gpt2"])
 def test_the_hf_samplers_cache_is_counted_with_a_window_or_a_fused_matrix_too(family, tokenizer_with):
-    model = make(family, **({"rope_parameters": None} if family == "phi3" else {}))  # LongRoPE keeps no cache
+    plain_rope = {"rope_parameters": None} if family == "phi3" else {}  # LongRoPE keeps no cache
+    model = make(family, max_position_embeddings=512, **plain_rope)
     sampler = TransformersPolicy(
         model, Encoder(tokenizer_with("smollm2")), Sampling(temperature=1, max_new_tokens=1)
     )

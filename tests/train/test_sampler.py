@@ -219,3 +219,47 @@ def test_the_cache_is_in_bfloat16_under_autocast_and_a_token_copies_none_of_it(f
     with Watched():
         sampler.generate([Job([*prompt, 7], 1, 0) for prompt in prompts])
     assert made and not [shape for shape in made if {121, model.config.head_dim} <= set(shape[2:])]
+
+
+def hook_a_layer(model, sampler):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1)
+
+
+def replace_the_heads_forward(model, sampler):
+    model.lm_head.forward = lambda states: 3 * states @ model.lm_head.weight.T
+
+
+def tune_the_norms(model, sampler):
+    peft.inject_adapter_in_model(peft.LNTuningConfig(target_modules=["input_layernorm", "norm"]), model)
+
+
+def add_lora(model, sampler):
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model)
+
+
+def interrupt_a_pass(model, sampler):
+    with model.model.embed_tokens.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        sampler.generate([Job([*range(20, 30)], 1, 0)])
+
+
+@pytest.mark.parametrize(
+    "change", [hook_a_layer, replace_the_heads_forward, tune_the_norms, add_lora, interrupt_a_pass]
+)
+def test_the_sampler_follows_a_model_that_is_changed_under_it(change, tokenizer_with):
+    model, prompt = make("llama", layer_types=None), [*range(20, 30)]
+    sampling = Sampling(temperature=1, max_new_tokens=1)
+    sampler = TransformersPolicy(model, Encoder(tokenizer_with("smollm2")), sampling)
+    sampler.generate([Job([5] * 12, 1, 0)])
+    change(model, sampler)
+    [sample] = sampler.generate([Job(prompt, 1, 0)])
+    own = model(torch.tensor([prompt]), use_cache=False).logits[0, -1].log_softmax(-1)
+    assert sample.logprobs[0] == pytest.approx(own[sample.token_ids[0]].item(), abs=1e-4)
+
+
+def test_float16_weights_are_sampled_under_autocast(tokenizer_with):
+    sampling, encoder = Sampling(temperature=0, max_new_tokens=1), Encoder(tokenizer_with("smollm2"))
+    exact, rough = (
+        TransformersPolicy(model, encoder, sampling, bfloat16=half).generate([Job([*range(20, 30)], 1, 0)])[0]
+        for model, half in ((make("llama"), False), (make("llama").half(), True))
+    )
+    assert rough.logprobs == pytest.approx(exact.logprobs, abs=0.1)
