@@ -113,9 +113,7 @@ def estimate(size: ModelSize, plan: MemoryPlan) -> Footprint:
     item = 2 if plan.bfloat16 else 4
     copy = item * size.parameters
     context = longest_episode(size, plan)
-    episode = (
-        context if plan.max_episode_tokens else 0
-    )  # with no limit set, few are anywhere near the model's
+    episode = context if plan.max_episode_tokens else 0  # with no limit set, few come near the context
     tokens = max(plan.max_tokens, episode)  # a longer episode gets a pass to itself
     layer = item * tokens * size.active_features / size.layers
     logits = 3 * 4 * logits_in_a_chunk(plan.gpu)  # in float32, with their softmax and their gradient

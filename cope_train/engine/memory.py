@@ -83,10 +83,8 @@ class _Budget:
         self._episode_key = "max_episode_tokens"
         vllm = getattr(settings, "vllm", {}) if self._plan.sampler == "vllm" else {}
         if isinstance(length := vllm.get("max_model_len"), int) and length > 0:  # it takes the place of ours
-            self._plan, self._episode_key = (
-                replace(self._plan, max_episode_tokens=length),
-                "vllm.max_model_len",
-            )
+            self._plan = replace(self._plan, max_episode_tokens=length)
+            self._episode_key = "vllm.max_model_len"
         self._footprint = estimate(self._size, self._plan)
         self._room = device_memory(ranks.device, ranks.count)
         self._place = "the GPU" if self._plan.gpu else "main memory"

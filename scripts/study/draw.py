@@ -1,6 +1,6 @@
 """Turn the study's runs into its tables and its plot.
 
-python -m scripts.study.draw runs/study   # first remakes the CSV files in docs/results from the runs
+python -m scripts.study.draw runs/study   # first puts these runs in the CSV files in docs/results
 python -m scripts.study.draw              # from those files alone
 """
 
@@ -33,11 +33,19 @@ def gather(folder: Path) -> None:
         if not row["tuning"]
     ]
     runs = pl.DataFrame(rows, infer_schema_length=None)
-    runs = runs.select(*_LABELS, pl.exclude(_LABELS).round(4)).sort(_LABELS)
+    runs = runs.select(*_LABELS, pl.exclude(_LABELS).cast(float).round(4)).sort(_LABELS)
     for name, tuning in (("seeds", False), ("tuning", True)):
-        runs.filter(tuning=tuning).drop("tuning").write_csv(RESULTS / f"{name}.csv")
+        _replace_settings(name, runs.filter(tuning=tuning).drop("tuning"))
     curves = pl.DataFrame(points, infer_schema_length=None).group_by("setting", "arm", "step").mean()
-    curves.sort("setting", "arm", "step").write_csv(RESULTS / "curves.csv", float_precision=3)
+    _replace_settings("curves", curves.sort("setting", "arm", "step"), float_precision=3)
+
+
+def _replace_settings(name: str, new: pl.DataFrame, float_precision: int | None = None) -> None:
+    """The rows of settings that were not rerun stay."""
+    path = RESULTS / f"{name}.csv"
+    kept = pl.read_csv(path, infer_schema_length=None).join(new, on="setting", how="anti")
+    rows = pl.concat([kept, new], how="diagonal_relaxed").sort("setting", maintain_order=True)
+    rows.write_csv(path, float_precision=float_precision)
 
 
 def paired(seeds: pl.DataFrame, arm: str, other: str, measure: str) -> str:
