@@ -213,7 +213,7 @@ def test_sft_with_equal_weights_is_trls_and_refuses_to_lose_them(toy_model, tmp_
 
 @pytest.mark.slow
 def test_grpo_trainer_improves_the_tiny_model_on_helpdesk(tmp_path):
-    start = make_warm_start(load_recipe("helpdesk", {"seed": 200}), tmp_path)
+    start = make_warm_start(load_recipe("helpdesk", {"seed": 200}), tmp_path / "start")
     config = QUIET | {"max_steps": 60, "learning_rate": 5e-4, "lr_scheduler_type": "constant"}
     config |= {"loss_type": "grpo", "gradient_checkpointing": False}  # as the recipe `helpdesk`
     config |= {"num_generations": 8, "per_device_train_batch_size": 64, "max_completion_length": 16}
